@@ -1,0 +1,1 @@
+//! Spans and phase records, and their way to rank 0.

@@ -1,0 +1,1 @@
+//! This host's CPUs and devices, and where ranks run.

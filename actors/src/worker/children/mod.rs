@@ -1,0 +1,1 @@
+//! A launcher's child processes.

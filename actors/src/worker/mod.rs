@@ -1,0 +1,3 @@
+//! A node's work.
+
+pub mod children;
