@@ -1,0 +1,78 @@
+//! What the integration tests share: running the real binary, test hosts, and outside files.
+
+// Each test binary uses its own part of this module.
+#![allow(dead_code, unused_imports)]
+
+mod command;
+mod hosts;
+mod processes;
+
+use std::net::UdpSocket;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+pub use command::{Cmd, Outcome, Running};
+pub use hosts::{Host, Hosts, Link};
+pub use processes::{is_alive, signal};
+
+/// The binary under test.
+pub const NODERUN: &str = env!("CARGO_BIN_EXE_noderun");
+/// A job secret for tests that start several launchers.
+pub const SECRET: &str = "00112233445566778899aabbccddeeff00112233445566778899aabbccddeeff";
+/// How long a test waits for anything. It only has to tell a hang from a loaded machine.
+pub const DEADLINE: Duration = Duration::from_secs(60);
+
+/// `noderun` with these arguments, which are split at white space. Add others with [`Cmd::arg`].
+pub fn noderun(args: &str) -> Cmd {
+    Cmd::new(NODERUN).args(args.split_whitespace())
+}
+
+/// A file or folder under `$NODERUN_TEST_FILES`, which the repository does not hold.
+pub fn outside_file(relative: &str) -> PathBuf {
+    let folder = std::env::var_os("NODERUN_TEST_FILES").expect("NODERUN_TEST_FILES must be set");
+    existing(Path::new(&folder).join(relative))
+}
+
+/// A program under `$PEERS`, as `peer("mpich/bin/mpirun")`.
+pub fn peer(relative: &str) -> PathBuf {
+    let folder = std::env::var_os("PEERS").map(PathBuf::from);
+    existing(folder.unwrap_or_else(|| std::env::temp_dir().join("peers")).join(relative))
+}
+
+fn existing(path: PathBuf) -> PathBuf {
+    std::fs::canonicalize(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
+}
+
+/// A UDP port that is free now. It lies below the kernel's own range, so that no socket bound to
+/// port 0 takes it before the test does.
+pub fn free_port() -> u16 {
+    static TAKEN: AtomicUsize = AtomicUsize::new(0);
+    let start = std::process::id() as usize * 97;
+    (0..1000)
+        .map(|_| 10_000 + ((start + TAKEN.fetch_add(1, Ordering::Relaxed)) % 12_000) as u16)
+        .find(|&port| UdpSocket::bind(("127.0.0.1", port)).is_ok())
+        .expect("no free port")
+}
+
+/// Polls until `probe` gives a value, and panics with `what` after `limit`.
+#[track_caller]
+pub fn eventually<T>(what: &str, limit: Duration, probe: impl FnMut() -> Option<T>) -> T {
+    poll(limit, probe).unwrap_or_else(|| panic!("waited {limit:?} for {what}"))
+}
+
+fn poll<T>(limit: Duration, mut probe: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        match probe() {
+            None if start.elapsed() < limit => std::thread::sleep(Duration::from_millis(5)),
+            result => return result,
+        }
+    }
+}
+
+/// A name that no other test on this machine has at the same time.
+fn unique_name() -> String {
+    static COUNT: AtomicUsize = AtomicUsize::new(0);
+    format!("t{}x{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed))
+}
