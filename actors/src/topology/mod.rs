@@ -1,1 +1,28 @@
 //! This host's CPUs and devices, and where ranks run.
+//!
+//! A [`Survey`] reads the host, and makes a [`Plan`] with one [`Placement`] per local rank. The
+//! readers take a root folder and the planners are pure functions, so both also work on a snapshot
+//! of another machine. Only `affinity` and `claims` change anything.
+
+mod affinity;
+mod cgroup;
+mod claims;
+mod cpu_set;
+mod devices;
+mod drive;
+mod machine;
+mod plan;
+mod survey;
+mod sysfs;
+#[cfg(test)]
+mod testing;
+mod variables;
+
+pub use affinity::{own_cpus, pin_process, pin_thread, prefer_node, preferred_node};
+pub use cpu_set::CpuSet;
+pub use devices::{Assigned, Device, Inventory, Kind};
+pub use drive::cpus_near_drive;
+pub use machine::{Machine, NumaNode};
+pub use plan::{Bind, Placement, Plan, host_cpus};
+pub use survey::{Source, Survey};
+pub use variables::Variables;
