@@ -1,1 +1,60 @@
-//! What the program shows and writes.
+//! What the program shows and writes: results on stdout, progress on stderr, files in the run folder.
+
+#![allow(dead_code, unused_imports)] // Until every job has landed.
+
+pub mod chart;
+mod page;
+pub mod progress;
+mod run_folder;
+mod table;
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::Context;
+use serde::Serialize;
+
+pub use page::page;
+pub use progress::Progress;
+pub use run_folder::RunFolder;
+pub use table::{Table, csv_text};
+
+/// Whoever read stdout has gone, as `head` does. `main` ends without a message on this error.
+#[derive(Debug, thiserror::Error)]
+#[error("standard output was closed")]
+pub struct ClosedPipe;
+
+/// Prints a result and a newline on stdout.
+pub fn print(text: impl Display) -> anyhow::Result<()> {
+    let line = format!("{text}\n");
+    match progress::above(|| io::stdout().write_all(line.as_bytes())) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ClosedPipe.into()),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+/// Prints one row of JSON Lines on stdout.
+pub fn print_json(row: &impl Serialize) -> anyhow::Result<()> {
+    print(serde_json::to_string(row)?)
+}
+
+/// Prints a remark and a newline on stderr. Unlike `eprintln!`, it survives a closed pipe.
+pub fn note(text: impl Display) {
+    let line = format!("{text}\n");
+    let _ = progress::above(|| io::stderr().write_all(line.as_bytes()));
+}
+
+/// Prints a warning on stderr.
+pub fn warn(text: impl Display) {
+    note(format_args!("noderun: warning: {text}"));
+}
+
+/// A user's text with its control characters spelled out, so that it cannot steer a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
