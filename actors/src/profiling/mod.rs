@@ -5,6 +5,7 @@
 
 mod byteps;
 pub mod clock;
+pub mod format;
 mod memory;
 pub mod record;
 mod recorder;

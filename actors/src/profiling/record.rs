@@ -136,3 +136,22 @@ pub fn node_record(
         ranks,
     }
 }
+
+/// Ranks that a profile lacks.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Missing {
+    /// Their node.
+    pub node: usize,
+    /// Its host name, if that is known.
+    pub host: String,
+    /// The ranks, if they are known.
+    pub ranks: Vec<usize>,
+    /// What happened.
+    pub reason: String,
+}
+
+/// Says that `ranks` of a node are missing.
+pub fn missing(node: usize, host: &str, ranks: Vec<usize>, reason: impl ToString) -> Missing {
+    Missing { node, host: host.to_owned(), ranks, reason: reason.to_string() }
+}

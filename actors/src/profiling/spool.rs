@@ -10,27 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use super::Recorder;
 use super::clock::{self, Reading};
+use super::format::{Kind, Stamp};
 use super::timeline::Event;
 use crate::files;
 
-/// The version of every file in a profile.
-pub const FORMAT_VERSION: u32 = 1;
 /// The name of the metadata event whose `args` are a [`Status`]. The last one counts.
 pub const STATUS_EVENT: &str = "noderun_status";
-
-/// The value of the top-level key `noderun` in a trace that noderun wrote.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Header {
-    /// [`FORMAT_VERSION`].
-    pub version: u32,
-    /// Whether this is the merged trace of a whole job.
-    pub merged: bool,
-    /// The rank's host.
-    pub host: String,
-    /// The identity of the monotonic clock that `ts` counts on.
-    pub clock: String,
-}
 
 /// What may change about a rank while it runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -134,12 +119,11 @@ fn begin(
     let mut options = File::options();
     let file = options.write(true).create(true).truncate(true).mode(files::PRIVATE).open(path)?;
     let mut file = BufWriter::with_capacity(1 << 16, file);
-    let (version, clock) = (FORMAT_VERSION, clock::identity());
-    let header =
-        serde_json::to_string(&Header { version, merged: false, host: host.clone(), clock })?;
+    let stamp = Stamp { host: host.clone(), clock: clock::identity(), ..Stamp::new(Kind::Rank) };
+    let stamp = serde_json::to_string(&stamp)?;
     write!(
         file,
-        "{{\"noderun\":{header},\n\
+        "{{\"noderun\":{stamp},\n\
          \"distributedInfo\":{{\"rank\":{rank},\"world_size\":{world_size}}},\n\
          \"baseTimeNanoseconds\":{},\n\"traceEvents\":[\n\
          {{\"pid\":1,\"ph\":\"M\",\"name\":\"process_name\",\"args\":{{\"name\":\"noderun\"}}}}",

@@ -1,0 +1,196 @@
+//! Sorts traces into ranks.
+
+use std::collections::{BTreeMap, HashSet};
+use std::path::PathBuf;
+
+use noderun::profile::ClockOffset;
+use noderun_actors::profiling::format::Origins;
+
+use super::super::inputs::Trace;
+use super::super::show;
+use super::super::trace::Tracks;
+use super::activity::Activity;
+use super::clocks::{Clocks, Placement};
+
+/// Times before this, in 2001, are not Unix times.
+const UNIX_TIMES_FROM_NS: i64 = 1_000_000_000_000_000_000;
+
+/// Who a rank is, and which files speak of it.
+#[derive(Default)]
+pub struct Source {
+    /// Absent if its trace does not say.
+    pub rank: Option<usize>,
+    pub world_size: Option<usize>,
+    pub host: String,
+    pub stage: Option<u64>,
+    pub files: Vec<File>,
+    pub base_ns: Option<i64>,
+    pub events_by_phase: BTreeMap<String, u64>,
+    pub dropped_events: u64,
+    pub clock: Clock,
+    /// Why its traces are absent or incomplete.
+    pub problem: Option<String>,
+}
+
+pub struct File {
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub tracks: Tracks,
+    pub placement: Placement,
+}
+
+/// How a rank's times were put on rank 0's clock.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Clock {
+    #[default]
+    AsWritten,
+    Measured(ClockOffset),
+    /// From the ends of its collectives.
+    Estimated {
+        ahead_ns: i64,
+    },
+}
+
+impl Source {
+    /// `rank 3`, or the name of a file that states no rank.
+    pub fn name(&self) -> String {
+        let file = self.files.first().and_then(|file| file.path.file_name()).unwrap_or_default();
+        self.rank.map_or_else(|| file.display().to_string(), |rank| format!("rank {rank}"))
+    }
+
+    /// The name, with the host if that is known.
+    pub fn title(&self) -> String {
+        match &*self.host {
+            "" => self.name(),
+            host => format!("{} ({host})", self.name()),
+        }
+    }
+}
+
+/// One entry per rank, in order, and then one per trace that states no rank.
+pub fn sort_into_ranks(
+    mut traces: Vec<Trace>,
+    origins: Option<&Origins>,
+    warnings: &mut Vec<String>,
+) -> Vec<(Source, Activity)> {
+    lend_base_times(&mut traces);
+    let clocks = origins.map(|origins| Clocks::new(&origins.clocks)).unwrap_or_default();
+    let mut ranks = Vec::new();
+    let mut carried = BTreeMap::new();
+    for origin in origins.iter().flat_map(|origins| &origins.ranks) {
+        carried.insert(origin.rank, (ranks.len(), &*origin.clock));
+        let source = Source {
+            rank: Some(origin.rank),
+            world_size: origins.map(|origins| origins.ranks.len()),
+            host: origin.host.clone(),
+            problem: origin.problem.clone(),
+            clock: clocks
+                .get(&origin.clock)
+                .map_or(Clock::AsWritten, |m| Clock::Measured(m.wall_offset())),
+            ..Source::default()
+        };
+        if let Some(step_ns) = clocks.get(&origin.clock).and_then(|map| map.wall_step_ns()) {
+            warnings.push(format!(
+                "the wall clock of {} was set by {} during the run; noderun's own events are \
+                 unaffected, but another program's trace from that time may be misplaced",
+                origin.host,
+                show::signed_time(step_ns)
+            ));
+        }
+        ranks.push((source, Activity::default()));
+    }
+
+    let mut latest = BTreeMap::new();
+    for trace in traces {
+        warn_of_damage(&trace, warnings);
+        let header = &trace.outline.header;
+        let known = trace.carried_from.and_then(|rank| carried.get(&rank)).copied();
+        let (index, host_clock) = known.unwrap_or_else(|| {
+            let who =
+                (trace.carried_from.or(header.rank).or(byteps_rank(&trace)), header.world_size);
+            let same = latest.get(&who).copied();
+            let same = same.filter(|&index| who.0.is_some() && !repeats(&ranks[index], &trace));
+            let index = same.unwrap_or_else(|| {
+                let source = Source { rank: who.0, world_size: who.1, ..Source::default() };
+                ranks.push((source, Activity::default()));
+                ranks.len() - 1
+            });
+            latest.insert(who, index);
+            (index, "")
+        });
+        let (base_ns, start_ns) =
+            (header.base_ns.unwrap_or(0), trace.scan.extent.unwrap_or_default().0);
+        let placement =
+            (header.stamp.as_ref().and_then(|stamp| clocks.place_monotonic(&stamp.clock)))
+                .or_else(|| clocks.place(host_clock, base_ns, start_ns));
+        if placement.is_none() && clocks.get(host_clock).is_some() && trace.scan.extent.is_some() {
+            let path = trace.path.display();
+            warnings
+                .push(format!("{path} counts on a clock of its own, so its times are not aligned"));
+        }
+        add(&mut ranks[index], trace, placement.unwrap_or(Placement::as_written(base_ns)));
+    }
+    ranks.sort_by_key(|(source, _)| (source.rank.is_none(), source.rank));
+    ranks
+}
+
+fn add((source, activity): &mut (Source, Activity), trace: Trace, placement: Placement) {
+    let Trace { path, outline, scan, .. } = trace;
+    activity.absorb(scan.activity, |ns| placement.at(ns));
+    for (phase, count) in scan.events_by_phase.0 {
+        *source.events_by_phase.entry(phase).or_default() += count;
+    }
+    source.base_ns = source.base_ns.or(outline.header.base_ns);
+    source.stage = source.stage.or(scan.status.stage);
+    source.dropped_events = source.dropped_events.saturating_add(scan.status.dropped_events);
+    if let Some(stamp) = outline.header.stamp.filter(|_| source.host.is_empty()) {
+        source.host = stamp.host;
+    }
+    if outline.cut_off {
+        source.problem.get_or_insert_with(|| "its trace is cut off".into());
+    }
+    source.files.push(File { path, bytes: outline.bytes, tracks: scan.tracks, placement });
+}
+
+/// Whether a trace is a copy or comes from another run, rather than more of the same rank.
+fn repeats((source, activity): &(Source, Activity), trace: &Trace) -> bool {
+    let steps: HashSet<_> = activity.steps.iter().map(|step| step.number).collect();
+    trace.scan.activity.steps.iter().any(|step| steps.contains(&step.number))
+        || steps.is_empty() && source.files.iter().any(|file| file.bytes == trace.outline.bytes)
+}
+
+/// BytePS names a timeline's folder after its local rank.
+fn byteps_rank(trace: &Trace) -> Option<usize> {
+    trace.path.parent().filter(|_| trace.scan.byteps)?.file_name()?.to_str()?.parse().ok()
+}
+
+/// Kineto writes its base time last, so a crash loses it. The ranks of a job share one.
+fn lend_base_times(traces: &mut [Trace]) {
+    let mut foreign =
+        traces.iter().map(|trace| &trace.outline.header).filter(|h| h.stamp.is_none());
+    let base_ns = foreign.find_map(|header| header.base_ns);
+    for Trace { outline, scan, .. } in traces {
+        if outline.cut_off && scan.extent.is_some_and(|(start, _)| start < UNIX_TIMES_FROM_NS) {
+            outline.header.base_ns = outline.header.base_ns.or(base_ns);
+        }
+    }
+}
+
+fn warn_of_damage(Trace { path, outline, scan, .. }: &Trace, warnings: &mut Vec<String>) {
+    let path = path.display();
+    let events = show::count(scan.events_by_phase.0.values().sum(), "event");
+    if outline.cut_off {
+        warnings
+            .push(format!("{path} is cut off, as by a crash; kept the {events} before the cut"));
+    } else if scan.extent.is_none() {
+        warnings.push(format!("{path} holds no event with a time"));
+    }
+    if outline.damaged > 0 {
+        let places = show::count(outline.damaged, "place");
+        warnings.push(format!("{path} is not valid JSON in {places}; kept the {events} around"));
+    }
+    if scan.untimed > 0 {
+        let untimed = show::count(scan.untimed, "event");
+        warnings.push(format!("{path} has {untimed} without a usable ts or dur, left out"));
+    }
+}

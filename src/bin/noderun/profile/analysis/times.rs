@@ -1,0 +1,147 @@
+//! Divides one rank's time into compute, communication, waiting and the rest.
+
+use std::collections::BTreeMap;
+
+use super::activity::{Activity, Named, Step, Total};
+use super::intervals::{Intervals, Span};
+use super::meetings::Arrivals;
+
+/// A run without steps is cut into this many stretches, at the ends of collectives.
+const STRETCHES: usize = 24;
+
+pub struct Times {
+    pub recorded: Intervals,
+    pub steps: Vec<Step>,
+    /// What ranks are compared over: the latest run of each step, or else stretches.
+    pub periods: BTreeMap<u64, Span>,
+    /// When a kernel computed; without a device, whenever the rank was not held up.
+    pub compute: Intervals,
+    /// When communication ran and no work did.
+    pub held_up: Intervals,
+    /// The part of that spent waiting for a peer.
+    pub waiting: Intervals,
+    pub shares: Shares,
+    pub device: Option<Device>,
+    pub phases: BTreeMap<String, PhaseTimes>,
+    pub arrivals: Arrivals,
+    pub kernels: Named<Total>,
+    pub operators: Named<Total>,
+    pub calls: Named<Total>,
+    pub pairs: Named<Total>,
+    pub peak_bytes: Option<u64>,
+}
+
+/// Nanoseconds within the steps, or within the whole recording if there are none.
+#[derive(Clone, Copy, Default)]
+pub struct Shares {
+    pub compute: i64,
+    pub communication: i64,
+    pub waiting: i64,
+    /// The device was idle or copying.
+    pub other: i64,
+}
+
+/// Nanoseconds from a device's first event to its last, all streams together.
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub span: i64,
+    pub idle: i64,
+    pub compute: i64,
+    pub non_compute: i64,
+    pub communication: i64,
+    pub overlap: i64,
+}
+
+pub struct PhaseTimes {
+    pub spans: Intervals,
+    pub memory: Option<(u64, u64)>,
+}
+
+impl Times {
+    pub fn new(activity: Activity, mut arrivals: Arrivals) -> Self {
+        let (all, kernels) = (activity.device.finish(), activity.kernels.finish());
+        let (nccl, recorded) = (activity.nccl.finish(), activity.recorded.finish());
+        let device = all.extent().map(|(start, end)| Device {
+            span: end - start,
+            idle: end - start - all.length(),
+            compute: kernels.length(),
+            non_compute: all.length() - kernels.length(),
+            communication: nccl.length(),
+            overlap: nccl.intersection(&kernels).length(),
+        });
+
+        let in_steps: Intervals = activity.steps.iter().map(|step| step.span).collect();
+        let window = if in_steps.is_empty() { &recorded } else { &in_steps };
+        let on_device = kernels.union(&activity.accelerator.finish());
+        let has_device = device.is_some() || !on_device.is_empty();
+        let host_work = activity.host_work.finish();
+        let held_up = (nccl.union(&activity.transfers.finish()))
+            .without(if has_device { &on_device } else { &host_work })
+            .union(&activity.blocked.finish().without(&on_device));
+        let compute = if has_device { on_device } else { window.without(&held_up) };
+        let waiting = activity.waiting.finish().intersection(&held_up);
+        let [computed, held, waited] =
+            [&compute, &held_up, &waiting].map(|times| times.intersection(window).length());
+        let shares = Shares {
+            compute: computed,
+            communication: held - waited,
+            waiting: waited,
+            other: window.length() - computed - held,
+        };
+
+        let ends = std::mem::take(&mut arrivals.common_ends);
+        let periods = if activity.steps.is_empty() {
+            let cuts: Vec<_> = ends.iter().step_by((ends.len() / STRETCHES).max(1)).collect();
+            (1..).zip(cuts.windows(2).map(|pair| (*pair[0], *pair[1]))).collect()
+        } else {
+            activity.steps.iter().map(|step| (step.number, step.span)).collect()
+        };
+        let phases = activity.phases.0.into_iter();
+        Self {
+            phases: phases
+                .map(|(name, p)| (name, PhaseTimes { spans: p.spans.finish(), memory: p.memory }))
+                .collect(),
+            steps: activity.steps,
+            kernels: activity.kernel_totals,
+            operators: activity.operator_totals,
+            calls: activity.call_totals,
+            pairs: activity.pair_totals,
+            peak_bytes: activity.peak_bytes,
+            recorded,
+            periods,
+            compute,
+            held_up,
+            waiting,
+            shares,
+            device,
+            arrivals,
+        }
+    }
+
+    /// The time within `span` that the rank had to itself: all but where communication held it up.
+    pub fn own_ns(&self, span: Span) -> f64 {
+        (span.1 - span.0 - self.held_up.length_within(span)) as f64
+    }
+
+    pub fn median_step_ns(&self) -> Option<f64> {
+        let lengths = self.steps.iter().map(|step| step.written.1 as f64);
+        (!self.steps.is_empty()).then(|| super::median(lengths))
+    }
+}
+
+impl Shares {
+    /// Compute, communication, waiting and the rest, as fractions of their sum.
+    pub fn fractions(self) -> [f64; 4] {
+        let parts =
+            [self.compute, self.communication, self.waiting, self.other].map(|ns| ns as f64);
+        parts.map(|part| part / parts.iter().sum::<f64>().max(1.0))
+    }
+}
+
+impl Device {
+    /// The percentage of communication that compute hid, to two decimals.
+    pub fn overlap_percent(self) -> Option<f64> {
+        let share = self.overlap as f64 / self.communication as f64;
+        (self.communication > 0).then(|| (share * 1e4).round() / 100.0)
+    }
+}

@@ -1,0 +1,112 @@
+//! The answer in words, and the summary for the terminal.
+
+use super::analysis::straggler::{MIN_EXCESS, MIN_STEPS, OUTSIDE_PHASES, Straggler};
+use super::analysis::{Analysis, Rank};
+use super::show::{self, percent, time};
+use super::tables::{self, Table};
+use crate::output::{self, printable};
+
+/// The terminal shows this many rows of a table, and the marked one.
+const MAX_ROWS: usize = 24;
+
+/// The finding in a sentence, and then its evidence.
+pub fn verdict(analysis: &Analysis) -> Vec<String> {
+    if let Some(straggler) = &analysis.straggler {
+        return accusation(analysis, straggler);
+    }
+    let steps = analysis.comparisons.iter().map(Vec::len).max().unwrap_or(0);
+    let traced = analysis.ranks.iter().filter(|rank| !rank.source.files.is_empty()).count();
+    let compared = show::count(steps as u64, period(analysis));
+    let mut sentences = vec![match steps {
+        _ if traced < 2 => "No straggler is named: that takes the traces of two ranks.".into(),
+        _ if !analysis.one_job => {
+            "No straggler is named: these traces are not those of different ranks of one job."
+                .into()
+        }
+        ..MIN_STEPS => format!(
+            "No straggler is named: the ranks share {compared}, and that takes {MIN_STEPS}."
+        ),
+        _ => format!(
+            "No straggler: over {compared}, no rank was steadily {} slower than its peers.",
+            percent(MIN_EXCESS)
+        ),
+    }];
+    let latest = analysis.ranks.iter().max_by_key(|rank| rank.times.arrivals.delay_ns);
+    if let Some(rank) = latest.filter(|rank| steps < MIN_STEPS && rank.times.arrivals.last > 0) {
+        sentences.push(format!("Most waiting was for {}.", rank.source.title()));
+        sentences.extend(lateness(rank));
+    }
+    sentences
+}
+
+/// What the ranks were compared over.
+pub fn period(analysis: &Analysis) -> &'static str {
+    let has_periods = analysis.ranks.iter().any(|rank| !rank.times.periods.is_empty());
+    let has_steps = analysis.ranks.iter().any(|rank| !rank.times.steps.is_empty());
+    if has_periods && !has_steps { "interval" } else { "step" }
+}
+
+fn accusation(analysis: &Analysis, straggler: &Straggler) -> Vec<String> {
+    let (rank, period) = (&analysis.ranks[straggler.index], period(analysis));
+    let place = match straggler.phase.as_deref() {
+        None => String::new(),
+        Some(OUTSIDE_PHASES) => ", outside the marked phases".into(),
+        Some(phase) => format!(", in {phase}"),
+    };
+    let mut sentences = vec![
+        format!("Straggler: {}{place}.", rank.source.title()),
+        format!(
+            "Its own work took {} per {period} against its peers' {} ({} more), and longer in {} \
+             of {} {period}s.",
+            time(straggler.own_ns),
+            time(straggler.peers_ns),
+            percent(straggler.excess),
+            straggler.slow_steps,
+            straggler.steps
+        ),
+    ];
+    sentences.extend(lateness(rank));
+    let mut others: Vec<_> =
+        straggler.others.iter().filter_map(|&index| analysis.ranks[index].source.rank).collect();
+    others.sort_unstable();
+    if !others.is_empty() {
+        sentences.push(format!("Also slow: {}.", show::ranks_on(&others, "")));
+    }
+    sentences
+}
+
+fn lateness(rank: &Rank) -> Option<String> {
+    let arrivals = Some(&rank.times.arrivals).filter(|arrivals| arrivals.last > 0)?;
+    Some(format!(
+        "It came last to {} of {}, and kept the others waiting for {}.",
+        arrivals.last,
+        show::count(arrivals.meetings, "collective"),
+        time(arrivals.delay_ns as f64)
+    ))
+}
+
+pub fn text(analysis: &Analysis) -> String {
+    let stages =
+        analysis.records.as_ref().filter(|r| analysis.ranks.is_empty() || r.fused().len() > 1);
+    let clocks = Some(tables::clocks(&analysis.ranks)).filter(|clocks| clocks.rows.len() > 1);
+    let tables = [Some(tables::ranks(analysis)), stages.map(tables::stages), clocks];
+    let mut parts: Vec<_> = tables.iter().flatten().filter_map(draw).collect();
+    let verdict = verdict(analysis);
+    parts.push(verdict.iter().map(|sentence| printable(sentence)).collect::<Vec<_>>().join("\n"));
+    parts.join("\n\n")
+}
+
+fn draw(table: &Table) -> Option<String> {
+    table.rows.first()?;
+    let mut drawn = output::Table::new(&table.header);
+    let shown = |(index, _): &(usize, _)| *index < MAX_ROWS || table.marked == Some(*index);
+    let mut hidden = table.rows.len();
+    for (_, row) in table.rows.iter().enumerate().filter(shown) {
+        drawn.row(row);
+        hidden -= 1;
+    }
+    Some(match hidden {
+        0 => drawn.to_string(),
+        _ => format!("{drawn}\n... and {} in the report", show::count(hidden as u64, "more row")),
+    })
+}

@@ -1,0 +1,11 @@
+//! Chrome traces: reading them as a stream, and writing many as one.
+
+mod event;
+pub mod merge;
+mod reader;
+mod tracks;
+mod window;
+
+pub use event::{Event, MAX_TIME_NS, MIN_TIME_NS, parse_micros, text};
+pub use reader::{Contents, Outline, read};
+pub use tracks::Tracks;
