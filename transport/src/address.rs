@@ -1,0 +1,204 @@
+//! Which addresses a node listens on, and which it tells the others.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::ops::RangeInclusive;
+use std::os::unix::fs::MetadataExt;
+
+use nix::net::if_::InterfaceFlags;
+use socket2::{Domain, Socket, Type};
+
+use crate::random_u64;
+
+/// More addresses than this make a failed dial slow and its message unreadable.
+const MAX_ADVERTISED: usize = 8;
+
+/// Resolves `HOST:PORT`.
+pub fn resolve(address: &str) -> io::Result<Vec<SocketAddr>> {
+    let found = address.to_socket_addrs().map_err(|cause| {
+        io::Error::other(format!(
+            "cannot resolve {address:?}: {cause}; write HOST:PORT, or [ADDRESS]:PORT for IPv6"
+        ))
+    })?;
+    Ok(found.collect())
+}
+
+/// The loopback address that `HOST:PORT` spells out, if it does. A host's own name often resolves
+/// to loopback on that host alone, so only literals and `localhost` count.
+pub fn explicit_loopback(address: &str) -> Option<IpAddr> {
+    match address.parse::<SocketAddr>() {
+        Ok(address) => Some(address.ip()).filter(IpAddr::is_loopback),
+        Err(_) => address.starts_with("localhost:").then(loopback),
+    }
+}
+
+/// This host's loopback address: IPv4 where there is any.
+pub fn loopback() -> IpAddr {
+    let v4 = Ipv4Addr::LOCALHOST.into();
+    if is_local(v4) { v4 } else { Ipv6Addr::LOCALHOST.into() }
+}
+
+/// Whether `ip` is one of this host's.
+pub fn is_local(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// The addresses to advertise: those of the interfaces that match `filter` (a name or a CIDR
+/// block), with the one that routes to `toward` first.
+pub fn local_ips(filter: Option<&str>, toward: &[SocketAddr]) -> io::Result<Vec<IpAddr>> {
+    let interfaces: Vec<(String, IpAddr)> = nix::ifaddrs::getifaddrs()?
+        .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
+        .filter_map(|interface| {
+            let address = interface.address?;
+            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+            let v6 = address.as_sockaddr_in6().map(|address| address.ip());
+            let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
+            Some((interface.interface_name, v4.or(v6)?))
+        })
+        .collect();
+    let wanted = |(name, ip): &&(String, IpAddr)| match filter {
+        Some(filter) => name == filter || in_block(*ip, filter),
+        None => !ip.is_loopback(),
+    };
+    let mut ips: Vec<IpAddr> = interfaces.iter().filter(wanted).map(|&(_, ip)| ip).collect();
+    if ips.is_empty() {
+        let Some(filter) = filter else { return Ok(vec![loopback()]) };
+        let known: Vec<_> = interfaces.iter().map(|(name, ip)| format!("{name} {ip}")).collect();
+        return Err(io::Error::other(format!(
+            "--interface {filter} matches nothing on this host, which has {}",
+            known.join(", ")
+        )));
+    }
+    let routed = toward.iter().find_map(|&address| connected_udp(address).ok()?.local_addr().ok());
+    ips.sort_by_key(|&ip| Some(ip) != routed.map(|address| address.ip()));
+    ips.truncate(MAX_ADVERTISED);
+    Ok(ips)
+}
+
+fn in_block(ip: IpAddr, block: &str) -> bool {
+    let (network, prefix) = block.split_once('/').map_or((block, None), |(a, b)| (a, Some(b)));
+    let (difference, width) = match (ip, network.parse()) {
+        (IpAddr::V4(a), Ok(IpAddr::V4(b))) => (u128::from(a.to_bits() ^ b.to_bits()), 32),
+        (IpAddr::V6(a), Ok(IpAddr::V6(b))) => (a.to_bits() ^ b.to_bits(), 128),
+        _ => return false,
+    };
+    let host_bits = prefix.map_or(Some(0), |prefix| u32::checked_sub(width, prefix.parse().ok()?));
+    host_bits.is_some_and(|bits| difference.checked_shr(bits).unwrap_or(0) == 0)
+}
+
+/// A socket aimed at `address`, through which the kernel tells of the route. It sends nothing.
+pub(crate) fn connected_udp(address: SocketAddr) -> io::Result<UdpSocket> {
+    let address = canonical(address);
+    let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+    socket.connect(&address.into())?;
+    Ok(socket.into())
+}
+
+/// `address` without the IPv6 wrapping that a dual-stack socket puts around IPv4.
+pub(crate) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
+}
+
+/// The hashes behind [`Contact::machine`](crate::Contact) and [`Contact::host`](crate::Contact).
+/// Where `/proc` is hidden the node counts as alone, which costs only speed.
+pub fn machine_and_host() -> (u64, u64) {
+    let boot_id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok();
+    let machine = boot_id
+        .and_then(|text| u128::from_str_radix(&text.trim().replace('-', ""), 16).ok())
+        .map_or_else(random_u64, |id| (id >> 64) as u64 ^ id as u64);
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net");
+    (machine, machine ^ namespace.map_or_else(|_| random_u64(), |file| file.ino()))
+}
+
+/// Where a node's listeners may bind.
+#[derive(Clone, Debug)]
+pub struct Binding {
+    /// The one address to listen on, or `None` for all of both families.
+    pub only: Option<IpAddr>,
+    /// The ports to choose from, or `None` for any free one.
+    pub ports: Option<RangeInclusive<u16>>,
+}
+
+impl Binding {
+    /// A UDP socket on exactly this port.
+    pub fn udp_at(&self, port: u16) -> io::Result<UdpSocket> {
+        self.bind(Type::DGRAM, port).map(Into::into)
+    }
+
+    /// A UDP socket on a free port.
+    pub fn udp(&self) -> io::Result<UdpSocket> {
+        self.first_free("UDP", |port| self.udp_at(port))
+    }
+
+    /// A TCP listener on a free port.
+    pub fn tcp(&self) -> io::Result<TcpListener> {
+        self.first_free("TCP", |port| {
+            let socket = self.bind(Type::STREAM, port)?;
+            socket.listen(1024)?;
+            Ok(socket.into())
+        })
+    }
+
+    fn first_free<T>(&self, kind: &str, bind: impl Fn(u16) -> io::Result<T>) -> io::Result<T> {
+        let Some(ports) = &self.ports else { return bind(0) };
+        // From the top, since a rendezvous port inside the range is usually its first.
+        ports.clone().rev().find_map(|port| bind(port).ok()).ok_or_else(|| {
+            let (first, last) = (ports.start(), ports.end());
+            io::Error::other(format!(
+                "no {kind} port is free in --port-range {first}-{last}; allow one for the \
+                 launcher and one for each rank of a host"
+            ))
+        })
+    }
+
+    fn bind(&self, kind: Type, port: u16) -> io::Result<Socket> {
+        let bind_to = |ip: IpAddr| {
+            let address = SocketAddr::new(ip, port);
+            let socket = Socket::new(Domain::for_address(address), kind.nonblocking(), None)?;
+            if ip == Ipv6Addr::UNSPECIFIED {
+                socket.set_only_v6(false)?;
+            }
+            if kind == Type::STREAM {
+                socket.set_reuse_address(true)?;
+            }
+            socket.bind(&address.into()).map(|()| socket)
+        };
+        match self.only {
+            Some(ip) => bind_to(ip),
+            None => bind_to(Ipv6Addr::UNSPECIFIED.into()).or_else(|cause| match cause.kind() {
+                io::ErrorKind::AddrInUse => Err(cause),
+                _ => bind_to(Ipv4Addr::UNSPECIFIED.into()),
+            }),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn blocks_match_by_prefix_within_a_family() {
+        let ip = |text: &str| text.parse().unwrap();
+        assert!(in_block(ip("10.1.2.3"), "10.1.0.0/16"));
+        assert!(in_block(ip("10.1.2.3"), "10.1.2.3"));
+        assert!(in_block(ip("fd00::5"), "::/0"));
+        for other in ["10.2.0.0/16", "::/0", "10.1.0.0/33", "10.1.0.0/x", "eth0"] {
+            assert!(!in_block(ip("10.1.2.3"), other), "{other}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_interface_lists_the_real_ones() {
+        let message = local_ips(Some("nosuch0"), &[]).unwrap_err().to_string();
+        assert!(message.contains("nosuch0") && message.contains("lo "), "{message}");
+    }
+
+    #[test]
+    fn a_full_port_range_is_named() {
+        let held = UdpSocket::bind((loopback(), 0)).unwrap();
+        let port = held.local_addr().unwrap().port();
+        let binding = Binding { only: Some(loopback()), ports: Some(port..=port) };
+        assert!(binding.udp().unwrap_err().to_string().contains(&format!("{port}-{port}")));
+    }
+}

@@ -1,0 +1,46 @@
+//! Who a node is, and how to reach it.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use serde::{Deserialize, Serialize};
+
+/// One process's random name. A restarted process is another node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+/// Where a node listens.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Contact {
+    /// Its addresses, the likeliest first.
+    pub ips: Vec<IpAddr>,
+    /// The UDP port of its control plane.
+    pub control_port: u16,
+    /// The UDP port of its QUIC links.
+    pub quic_port: u16,
+    /// The port of its TCP links, if it takes any.
+    pub tcp_port: Option<u16>,
+    /// Equal for nodes that share a kernel, and so compete for its CPUs.
+    pub machine: u64,
+    /// Equal for nodes that also share a network namespace: what noderun calls a host.
+    pub host: u64,
+    /// Shown to this node when offering it shared memory. Only members ever see it.
+    pub token: u64,
+}
+
+impl Contact {
+    /// The addresses to try for one of this node's ports, from the host `from`.
+    pub fn addresses(&self, port: u16, from: u64) -> Vec<SocketAddr> {
+        // An advertised address may lead nowhere from the inside.
+        let loopback = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+        let inside = from == self.host && !self.ips.iter().any(IpAddr::is_loopback);
+        let ips = if inside { &loopback[..] } else { &self.ips };
+        ips.iter().map(|&ip| SocketAddr::new(ip, port)).collect()
+    }
+}

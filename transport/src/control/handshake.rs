@@ -1,0 +1,108 @@
+//! From a packet to a line: TLS proves the secret, then a greeting checks the version and the job.
+
+use std::error::Error;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use quinn::crypto::rustls::HandshakeData;
+use quinn::{Connection, Incoming};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
+
+use super::relay::Relay;
+use super::{Switchboard, line};
+use crate::address::canonical;
+use crate::endpoint::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES, routable};
+use crate::identity::{CONTROL, DATA, server_name};
+use crate::{DialError, NodeId, codec};
+
+type AnyError = Box<dyn Error + Send + Sync>;
+
+#[derive(Serialize, Deserialize)]
+struct Greeting {
+    from: NodeId,
+    job: Option<String>,
+}
+
+/// The listener's id, or its reason to refuse.
+type Answer = Result<NodeId, String>;
+
+pub(super) async fn dial(
+    board: Switchboard,
+    address: SocketAddr,
+    expected: Option<NodeId>,
+) -> Result<(NodeId, Connection), DialError> {
+    let endpoint = &board.0.endpoint;
+    let local = endpoint.local_addr().map_err(|cause| DialError::unreachable(address, cause))?;
+    let config = board.0.settings.client(CONTROL, None);
+    let connection = endpoint
+        .connect_with(config, routable(address, local)?, &server_name(expected))
+        .map_err(|cause| DialError::unreachable(address, cause))?
+        .await
+        .map_err(|cause| DialError::of_connection(address, &cause))?;
+    let greet = async {
+        let (mut send, mut receive) = connection.open_bi().await.map_err(std::io::Error::from)?;
+        let greeting = codec::frame(&Greeting { from: board.id(), job: board.0.job.clone() })?;
+        send.write_all(&greeting).await.map_err(std::io::Error::from)?;
+        codec::read_frame::<Answer>(&mut receive).await
+    };
+    match greet.await {
+        Ok(Ok(peer)) => Ok((peer, connection)),
+        Ok(Err(reason)) => Err(DialError::Refused(address, reason)),
+        Err(codec::Error::Io(cause)) => Err(DialError::unreachable(address, cause)),
+        Err(cause) => Err(DialError::Refused(address, cause.to_string())),
+    }
+}
+
+pub(super) async fn accept_all(board: Switchboard) {
+    let places = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    let relay = Relay::default();
+    while let Some(incoming) = board.0.endpoint.accept().await {
+        // A real member sends its first packet again.
+        let Ok(place) = places.clone().try_acquire_owned() else {
+            incoming.ignore();
+            continue;
+        };
+        let (board, relay) = (board.clone(), relay.clone());
+        tokio::spawn(async move {
+            let from = canonical(incoming.remote_address());
+            let outcome = tokio::time::timeout(HANDSHAKE_TIMEOUT, accept(&board, relay, incoming));
+            if let Ok(Err(cause)) = outcome.await {
+                tracing::debug!("no connection with {from}: {cause}");
+            }
+            drop(place);
+        });
+    }
+}
+
+async fn accept(board: &Switchboard, relay: Relay, incoming: Incoming) -> Result<(), AnyError> {
+    let connection = incoming.await?;
+    let tls = connection.handshake_data().and_then(|data| data.downcast::<HandshakeData>().ok());
+    if tls.and_then(|tls| tls.protocol).as_deref() == Some(DATA) {
+        tokio::spawn(relay.serve(connection));
+        return Ok(());
+    }
+    let (mut send, mut receive) = connection.accept_bi().await?;
+    let verdict = match codec::read_frame::<Greeting>(&mut receive).await {
+        Ok(greeting) => admit(greeting, board.0.job.as_deref()),
+        Err(cause) => Err(cause.to_string()),
+    };
+    let answer: Answer = verdict.clone().map(|_| board.id());
+    send.write_all(&codec::frame(&answer)?).await?;
+    match verdict {
+        Ok(peer) => line::start(board, peer, connection),
+        // The dialler hangs up once it has read the reason.
+        Err(_) => drop(connection.closed().await),
+    }
+    Ok(())
+}
+
+fn admit(greeting: Greeting, job: Option<&str>) -> Result<NodeId, String> {
+    match (job, greeting.job) {
+        (Some(ours), Some(theirs)) if ours != theirs => Err(format!(
+            "it belongs to job {ours:?}, not {theirs:?}; give all hosts of a job the same \
+             NODERUN_JOB_ID, and each job its own rendezvous port"
+        )),
+        _ => Ok(greeting.from),
+    }
+}

@@ -1,0 +1,212 @@
+//! The control plane: small messages between any two members, over QUIC.
+//!
+//! A node has connections to few others. A message for anybody else is forwarded along
+//! [`Routes`]. Delivery is at most once: whoever needs an answer asks again or has a deadline.
+
+mod handshake;
+mod line;
+mod relay;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use quinn::{Endpoint, EndpointConfig, TokioRuntime};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use self::line::Line;
+use crate::endpoint::{QuicSettings, dial_any, enlarge_buffers};
+use crate::{DialError, Identity, NodeId, codec};
+
+/// Rank, launcher, coordinator, launcher, rank, and one to spare. Ends a routing loop.
+const MAX_HOPS: u8 = 5;
+/// Events not yet handled. Past this, connections are no longer read.
+const EVENT_QUEUE: usize = 256;
+
+/// Who on a node a message is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Channel {
+    /// Heartbeats and the like, which overtake everything else.
+    Membership,
+    /// The [`Fabric`](crate::Fabric).
+    Links,
+    /// Requests between actors.
+    Actors,
+}
+
+/// What a [`Switchboard`] tells its node.
+#[derive(Debug)]
+pub enum Event {
+    /// A message for this node.
+    Message {
+        /// Who wrote it.
+        from: NodeId,
+        /// Who here it is for.
+        channel: Channel,
+        /// The encoded message.
+        body: Bytes,
+    },
+    /// A neighbour's process has ended: its host answers that its port is closed.
+    Gone(NodeId),
+}
+
+/// Where to forward a message for a node that is not a neighbour.
+#[derive(Clone, Debug, Default)]
+pub struct Routes {
+    /// The node that each destination sits behind.
+    pub via: HashMap<NodeId, NodeId>,
+    /// Where everything else goes.
+    pub upstream: Option<NodeId>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Envelope {
+    from: NodeId,
+    to: NodeId,
+    hops: u8,
+    channel: Channel,
+    body: Bytes,
+}
+
+/// A node's control connections.
+#[derive(Clone)]
+pub struct Switchboard(Arc<Shared>);
+
+struct Shared {
+    endpoint: Endpoint,
+    settings: QuicSettings,
+    /// Nodes that name another job are refused. An observer names none.
+    job: Option<String>,
+    /// Two nodes that dial each other at once have two lines; the latest is used.
+    lines: Mutex<HashMap<NodeId, Vec<Line>>>,
+    routes: Mutex<Routes>,
+    events: mpsc::Sender<Event>,
+}
+
+impl Switchboard {
+    /// Takes over `socket`, on the current tokio runtime.
+    pub fn new(
+        socket: UdpSocket,
+        identity: Identity,
+        job: Option<String>,
+        idle_timeout: Duration,
+    ) -> io::Result<(Self, mpsc::Receiver<Event>)> {
+        enlarge_buffers(&socket)?;
+        let (events, receiver) = mpsc::channel(EVENT_QUEUE);
+        let shared = Shared {
+            endpoint: Endpoint::new(
+                EndpointConfig::default(),
+                None,
+                socket,
+                Arc::new(TokioRuntime),
+            )?,
+            settings: QuicSettings { identity, idle_timeout },
+            job,
+            lines: Mutex::default(),
+            routes: Mutex::default(),
+            events,
+        };
+        Ok((Self(Arc::new(shared)), receiver))
+    }
+
+    /// Starts to accept members, and to relay links for them.
+    pub fn listen(&self) {
+        self.0.endpoint.set_server_config(Some(self.0.settings.server(None)));
+        tokio::spawn(handshake::accept_all(self.clone()));
+    }
+
+    /// This node's id.
+    pub fn id(&self) -> NodeId {
+        self.0.settings.identity.id()
+    }
+
+    /// Connects to the node `expected`, or to any member, at the first address that answers.
+    pub async fn dial(
+        &self,
+        addresses: &[SocketAddr],
+        expected: Option<NodeId>,
+        patience: Duration,
+    ) -> Result<NodeId, DialError> {
+        let dial = |address| handshake::dial(self.clone(), address, expected);
+        let (peer, connection) = dial_any(addresses, patience, dial).await?;
+        line::start(self, peer, connection);
+        Ok(peer)
+    }
+
+    /// Whether there is a connection to `peer`.
+    pub fn is_neighbour(&self, peer: NodeId) -> bool {
+        self.0.lines.lock().contains_key(&peer)
+    }
+
+    /// Closes the connections to `peer`.
+    pub fn hang_up(&self, peer: NodeId) {
+        self.0.lines.lock().remove(&peer).into_iter().flatten().for_each(|line| line.close());
+    }
+
+    /// Replaces the routes.
+    pub fn set_routes(&self, routes: Routes) {
+        *self.0.routes.lock() = routes;
+    }
+
+    /// Sends a message toward `to`, which may be this node.
+    pub fn send<T: Serialize>(
+        &self,
+        to: NodeId,
+        channel: Channel,
+        message: &T,
+    ) -> Result<(), codec::Error> {
+        let (from, body) = (self.id(), Bytes::from(codec::encode(message)?));
+        if to == from {
+            let _ = self.0.events.try_send(Event::Message { from, channel, body });
+            return Ok(());
+        }
+        self.forward(&Envelope { from, to, hops: 0, channel, body })
+    }
+
+    fn forward(&self, envelope: &Envelope) -> Result<(), codec::Error> {
+        let frame = codec::frame(envelope)?;
+        let routes = self.0.routes.lock();
+        let lines = self.0.lines.lock();
+        // A heartbeat must prove the direct connection, so it is never forwarded.
+        let detours = [routes.via.get(&envelope.to).copied(), routes.upstream];
+        let detours =
+            detours.into_iter().flatten().filter(|_| envelope.channel != Channel::Membership);
+        let mut hops = std::iter::once(envelope.to).chain(detours);
+        match hops.find_map(|hop| lines.get(&hop)?.last()) {
+            Some(line) => line.send(envelope.channel, frame),
+            None => tracing::trace!("no route to node {}", envelope.to),
+        }
+        Ok(())
+    }
+
+    async fn receive(&self, mut envelope: Envelope) {
+        if envelope.to == self.id() {
+            let Envelope { from, channel, body, .. } = envelope;
+            let _ = self.0.events.send(Event::Message { from, channel, body }).await;
+        } else if envelope.hops < MAX_HOPS {
+            envelope.hops += 1;
+            // It arrived as a frame, so it fits one.
+            let _ = self.forward(&envelope);
+        }
+    }
+
+    /// Closes every connection, once what was sent has arrived or `patience` has run out.
+    pub async fn close(&self, patience: Duration) {
+        let lines = std::mem::take(&mut *self.0.lines.lock());
+        let draining: Vec<_> = lines.into_values().flatten().map(Line::drain).collect();
+        let drained = async {
+            for writer in draining.into_iter().flatten() {
+                let _ = writer.await;
+            }
+        };
+        let _ = tokio::time::timeout(patience, drained).await;
+        self.0.endpoint.close(0u32.into(), b"");
+        // Lets the connections' tasks send the closing packet.
+        tokio::task::yield_now().await;
+    }
+}

@@ -1,0 +1,196 @@
+//! What the QUIC endpoints of both planes share: sockets, settings, and dialling.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use nix::sys::socket::{getsockopt, sockopt};
+use quinn_proto::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn_proto::{
+    AckFrequencyConfig, ClientConfig, ConnectionError, MtuDiscoveryConfig, ServerConfig,
+    TransportConfig, TransportErrorCode,
+};
+use tokio::task::JoinSet;
+
+use crate::Identity;
+use crate::address::connected_udp;
+use crate::congestion::ByDeliveryRate;
+
+/// Connections that may be in their handshake at once on one listener. Later ones wait.
+pub(crate) const MAX_HANDSHAKES: usize = 256;
+/// How long a stranger may hold one of those places.
+pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The largest UDP payload, that of a jumbo frame.
+pub(crate) const MAX_PAYLOAD: u16 = 8952;
+/// Streams that one connection carries at once: one for each group that both ends are in.
+const MAX_STREAMS: u32 = 4096;
+/// Unread bytes that a stream holds. There is no limit per connection, which would let a group
+/// that nobody reads block the others.
+const STREAM_WINDOW: u32 = 8 << 20;
+const SOCKET_BUFFER_BYTES: usize = 4 << 20;
+/// Short enough to keep a NAT's mapping, and to announce a new one soon.
+const KEEP_ALIVE: Duration = Duration::from_secs(1);
+/// The head start that each address has over the next.
+const DIAL_STAGGER: Duration = Duration::from_millis(50);
+
+/// Why a dial failed.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum DialError {
+    /// Somebody answered, with another secret.
+    #[error("{0} holds another secret")]
+    WrongSecret(SocketAddr),
+    /// A holder of the secret answered, and said no.
+    #[error("{0} refused: {1}")]
+    Refused(SocketAddr, String),
+    /// Nobody answered. Each address comes with what happened to it.
+    #[error("tried {}", .0.join(", "))]
+    Unreachable(Vec<String>),
+}
+
+impl DialError {
+    pub(crate) fn unreachable(address: SocketAddr, cause: impl std::fmt::Display) -> Self {
+        Self::Unreachable(vec![format!("{address} ({cause})")])
+    }
+
+    pub(crate) fn of_connection(address: SocketAddr, cause: &ConnectionError) -> Self {
+        // The TLS alerts unknown_ca and decrypt_error: the certificate has another signer.
+        let foreign = [48, 51].map(TransportErrorCode::crypto);
+        match cause {
+            ConnectionError::TransportError(error) if foreign.contains(&error.code) => {
+                Self::WrongSecret(address)
+            }
+            cause => Self::unreachable(address, cause),
+        }
+    }
+}
+
+/// Dials all addresses, each a little after the one before, and keeps the first that answers.
+pub(crate) async fn dial_any<T: Send + 'static, F>(
+    addresses: &[SocketAddr],
+    patience: Duration,
+    dial: impl Fn(SocketAddr) -> F,
+) -> Result<T, DialError>
+where
+    F: Future<Output = Result<T, DialError>> + Send + 'static,
+{
+    let mut attempts = JoinSet::new();
+    for (turn, &address) in (0..).zip(addresses) {
+        let attempt = dial(address);
+        attempts.spawn(async move {
+            if turn > 0 {
+                tokio::time::sleep(DIAL_STAGGER * turn).await;
+            }
+            let silence = |_| Err(DialError::unreachable(address, "no answer"));
+            tokio::time::timeout(patience, attempt).await.unwrap_or_else(silence)
+        });
+    }
+    let (mut tried, mut refusal) = (Vec::new(), None);
+    while let Some(Ok(outcome)) = attempts.join_next().await {
+        match outcome {
+            Ok(connection) => return Ok(connection),
+            Err(DialError::Unreachable(more)) => tried.extend(more),
+            Err(answer) => refusal = Some(answer),
+        }
+    }
+    Err(refusal.unwrap_or(DialError::Unreachable(tried)))
+}
+
+/// `address` as a socket bound to `local` must spell it, if there is a route.
+pub(crate) fn routable(address: SocketAddr, local: SocketAddr) -> Result<SocketAddr, DialError> {
+    let no_family = || DialError::unreachable(address, "no address family in common");
+    let mapped = match (address.ip(), local.ip()) {
+        (IpAddr::V4(ip), IpAddr::V6(own)) if own.is_unspecified() => ip.to_ipv6_mapped().into(),
+        (ip, own) if ip.is_ipv4() == own.is_ipv4() => ip,
+        _ => return Err(no_family()),
+    };
+    connected_udp(address).map_err(|cause| {
+        let family = if address.is_ipv4() { "IPv4" } else { "IPv6" };
+        DialError::unreachable(address, format!("this host has no {family} route to it: {cause}"))
+    })?;
+    Ok(SocketAddr::new(mapped, address.port()))
+}
+
+/// The largest UDP payload that the first hop toward `address` takes.
+pub(crate) fn payload_toward(address: SocketAddr) -> Option<u16> {
+    let mtu = getsockopt(&connected_udp(address).ok()?, sockopt::IpMtu).ok()?;
+    let headers = if address.ip().to_canonical().is_ipv4() { 28 } else { 48 };
+    Some((mtu - headers).clamp(1200, MAX_PAYLOAD.into()) as u16)
+}
+
+/// Asks for large socket buffers; at the kernel's default, bursts are dropped.
+pub(crate) fn enlarge_buffers(socket: &UdpSocket) -> io::Result<()> {
+    let socket = socket2::SockRef::from(socket);
+    socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
+    socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)
+}
+
+/// Warns, once in a process, if the kernel gave less than [`enlarge_buffers`] asked for.
+pub(crate) fn report_capped_buffers(socket: &UdpSocket) {
+    static REPORT: Once = Once::new();
+    // The kernel reports twice what it granted.
+    let granted = socket2::SockRef::from(socket).recv_buffer_size().map_or(0, |size| size / 2);
+    if granted < SOCKET_BUFFER_BYTES {
+        REPORT.call_once(|| {
+            tracing::warn!(
+                "UDP buffers are capped at {} KiB, which slows QUIC on fast links; raise them with \
+                 `sysctl -w net.core.rmem_max={SOCKET_BUFFER_BYTES} \
+                 net.core.wmem_max={SOCKET_BUFFER_BYTES}`, or use --transport tcp",
+                granted >> 10
+            );
+        });
+    }
+}
+
+/// The settings of a node's QUIC connections.
+#[derive(Clone)]
+pub(crate) struct QuicSettings {
+    pub identity: Identity,
+    /// Well past the heartbeat timeout: membership decides who is lost, not the transport.
+    pub idle_timeout: Duration,
+}
+
+impl QuicSettings {
+    pub fn client(&self, protocol: &[u8], payload: Option<u16>) -> ClientConfig {
+        let tls = QuicClientConfig::try_from(self.identity.client(protocol)).expect(INITIAL_SUITE);
+        let mut config = ClientConfig::new(Arc::new(tls));
+        config.transport_config(self.transport(payload));
+        config
+    }
+
+    pub fn server(&self, payload: Option<u16>) -> ServerConfig {
+        let tls = QuicServerConfig::try_from(self.identity.server()).expect(INITIAL_SUITE);
+        let mut config = ServerConfig::with_crypto(Arc::new(tls));
+        config.transport_config(self.transport(payload));
+        config.max_incoming(4 * MAX_HANDSHAKES).incoming_buffer_size_total(4 << 20);
+        config
+    }
+
+    fn transport(&self, payload: Option<u16>) -> Arc<TransportConfig> {
+        let mut discovery = MtuDiscoveryConfig::default();
+        // Random loss can look like a black hole, so the search soon starts again.
+        discovery.black_hole_cooldown(Duration::from_secs(2)).interval(Duration::from_secs(60));
+        if let Some(payload) = payload {
+            discovery.upper_bound(payload);
+        }
+        // The promised delay is part of the time it takes to notice a lost last packet.
+        let mut acks = AckFrequencyConfig::default();
+        acks.max_ack_delay(Some(Duration::from_millis(1))).ack_eliciting_threshold(1u32.into());
+
+        let mut config = TransportConfig::default();
+        config
+            .max_concurrent_bidi_streams(MAX_STREAMS.into())
+            .max_concurrent_uni_streams(2u32.into())
+            .stream_receive_window(STREAM_WINDOW.into())
+            .datagram_receive_buffer_size(None)
+            .max_idle_timeout(self.idle_timeout.try_into().ok())
+            .keep_alive_interval(Some(KEEP_ALIVE))
+            .initial_rtt(Duration::from_millis(30))
+            .mtu_discovery_config(Some(discovery))
+            .ack_frequency_config(Some(acks))
+            .congestion_controller_factory(Arc::new(ByDeliveryRate));
+        Arc::new(config)
+    }
+}
+
+const INITIAL_SUITE: &str = "the identity's provider has AES-128-GCM";

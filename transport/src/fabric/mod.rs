@@ -1,0 +1,250 @@
+//! A node's data plane: it listens for links, opens them, and hands them to their meshes.
+
+mod accept;
+mod dial;
+mod inbox;
+
+use std::collections::HashMap;
+use std::net::{SocketAddr, TcpStream};
+use std::str::FromStr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+
+pub(crate) use self::inbox::Inbox;
+use self::inbox::Inboxes;
+use crate::address::Binding;
+use crate::control::Switchboard;
+use crate::endpoint::QuicSettings;
+use crate::link::quic::{Engine, SessionId};
+use crate::link::{LinkKey, PathStats, shm, tcp};
+use crate::{Contact, Identity, LinkKind, MeshId, NodeId};
+
+/// Which links a job uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// Shared memory within a host, QUIC between hosts.
+    #[default]
+    Auto,
+    /// QUIC everywhere.
+    Quic,
+    /// Shared memory within a host, TLS over TCP between hosts.
+    Tcp,
+    /// Shared memory within a host, unencrypted TCP between hosts.
+    TcpPlain,
+}
+
+impl Transport {
+    const NAMES: [(Self, &str); 4] = [
+        (Self::Auto, "auto"),
+        (Self::Quic, "quic"),
+        (Self::Tcp, "tcp"),
+        (Self::TcpPlain, "tcp-plain"),
+    ];
+
+    fn tcp_kind(self) -> Option<LinkKind> {
+        match self {
+            Self::Auto | Self::Quic => None,
+            Self::Tcp => Some(LinkKind::Tcp),
+            Self::TcpPlain => Some(LinkKind::TcpPlain),
+        }
+    }
+}
+
+impl FromStr for Transport {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let found = Self::NAMES.into_iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
+        found
+            .map(|(transport, _)| transport)
+            .ok_or_else(|| format!("{text:?} is not a transport; use auto, quic, tcp or tcp-plain"))
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(Self::NAMES[*self as usize].1)
+    }
+}
+
+/// What a [`Fabric`] starts from.
+pub struct FabricConfig {
+    /// Who this node is.
+    pub identity: Identity,
+    /// Which links to use.
+    pub transport: Transport,
+    /// Where to listen.
+    pub binding: Binding,
+    /// The job's meeting points, where a relay may be reached when its own addresses fail.
+    pub rendezvous: Vec<SocketAddr>,
+    /// How long a silent connection is kept.
+    pub idle_timeout: Duration,
+}
+
+/// The latest link to one peer, for people to read.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LinkReport {
+    /// The other end.
+    pub peer: NodeId,
+    /// What carries it.
+    pub kind: LinkKind,
+    /// Its path, unless it has none or has closed. For a relayed link, the path to the relay.
+    pub path: Option<PathStats>,
+}
+
+/// Where a link's [`PathStats`] come from.
+enum Gauge {
+    None,
+    Quic(SessionId),
+    Tcp(Weak<TcpStream>),
+}
+
+/// A node's data plane.
+#[derive(Clone)]
+pub struct Fabric(Arc<Shared>);
+
+struct Shared {
+    config: FabricConfig,
+    contact: Contact,
+    runtime: Handle,
+    board: Switchboard,
+    engine: Arc<Engine>,
+    budget: shm::Budget,
+    inboxes: Mutex<Inboxes>,
+    paths: dial::Paths,
+    relay: Mutex<Option<(NodeId, Arc<Contact>)>>,
+    gauges: Mutex<HashMap<NodeId, (LinkKind, Gauge)>>,
+}
+
+impl Fabric {
+    /// Starts to listen, on the current tokio runtime, and writes its ports into `contact`.
+    pub fn start(
+        config: FabricConfig,
+        board: Switchboard,
+        contact: &mut Contact,
+    ) -> io::Result<Self> {
+        let socket = config.binding.udp()?;
+        let tcp = config.transport.tcp_kind().map(|_| config.binding.tcp()).transpose()?;
+        contact.quic_port = socket.local_addr()?.port();
+        contact.tcp_port = tcp.as_ref().and_then(|tcp| Some(tcp.local_addr().ok()?.port()));
+        let tcp = tcp.map(tokio::net::TcpListener::from_std).transpose()?;
+        let unix = shm::listen(board.id())?;
+
+        let settings =
+            QuicSettings { identity: config.identity.clone(), idle_timeout: config.idle_timeout };
+        let (engine, streams) = Engine::start(socket, settings)?;
+        let fabric = Self(Arc::new(Shared {
+            config,
+            contact: contact.clone(),
+            runtime: Handle::current(),
+            board,
+            engine,
+            budget: shm::Budget::new(),
+            inboxes: Mutex::default(),
+            paths: dial::Paths::default(),
+            relay: Mutex::default(),
+            gauges: Mutex::default(),
+        }));
+        tokio::spawn(accept::shm(fabric.clone(), unix, contact.token));
+        tokio::spawn(accept::quic(fabric.clone(), streams));
+        if let Some(tcp) = tcp {
+            tokio::spawn(accept::tcp(fabric.clone(), tcp));
+        }
+        Ok(fabric)
+    }
+
+    /// Names the node that forwards links which neither end can dial.
+    pub fn set_relay(&self, relay: NodeId, contact: Arc<Contact>) {
+        *self.0.relay.lock() = Some((relay, contact));
+    }
+
+    /// Lets go of what was kept for epochs before `epoch`, and for nodes that are not `members`.
+    pub fn forget(&self, epoch: u64, is_member: impl Fn(NodeId) -> bool) {
+        self.0.inboxes.lock().drop_unclaimed_before(epoch);
+        self.0.paths.retain(&is_member, &self.0.engine);
+        self.0.gauges.lock().retain(|&peer, (kind, gauge)| {
+            if let (false, LinkKind::Quic, Gauge::Quic(session)) = (is_member(peer), kind, gauge) {
+                self.0.engine.close(*session);
+            }
+            is_member(peer)
+        });
+    }
+
+    /// The latest link to each peer.
+    pub fn links(&self) -> Vec<LinkReport> {
+        let report = |(&peer, (kind, gauge)): (&NodeId, &(LinkKind, Gauge))| {
+            let path = match gauge {
+                Gauge::None => None,
+                Gauge::Quic(session) => self.0.engine.path_stats(*session),
+                Gauge::Tcp(socket) => socket.upgrade().and_then(|socket| tcp::path_stats(&socket)),
+            };
+            LinkReport { peer, kind: *kind, path }
+        };
+        self.0.gauges.lock().iter().map(report).collect()
+    }
+
+    /// Ends all QUIC links and waits until their peers have what was sent, or `give_up` says so.
+    /// The kernel does the same for the other links. Returns whether everything arrived.
+    pub fn deliver(&self, deadline: Instant, give_up: impl Fn() -> bool) -> bool {
+        self.0.engine.finish_streams();
+        while self.0.engine.has_undelivered() {
+            if give_up() || Instant::now() > deadline {
+                return false;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        true
+    }
+
+    /// Closes every connection.
+    pub fn stop(&self) {
+        self.0.engine.stop();
+    }
+
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.0.engine
+    }
+
+    pub(crate) fn claim_inbox(&self, mesh: MeshId) -> io::Result<Arc<Inbox>> {
+        self.0.inboxes.lock().claim(mesh)
+    }
+
+    pub(crate) fn release_inbox(&self, mesh: MeshId) {
+        let inbox = self.0.inboxes.lock().release(mesh);
+        // Its links are dropped outside the lock.
+        drop(inbox);
+    }
+
+    /// Starts to open a link, which turns up in `inbox`.
+    pub(crate) fn open(
+        &self,
+        key: LinkKey,
+        peer: Arc<Contact>,
+        inbox: Arc<Inbox>,
+        neighbours: usize,
+    ) {
+        self.0.runtime.spawn(self.clone().dial(key, peer, inbox, neighbours));
+    }
+
+    fn hand_over(
+        &self,
+        inbox: &Inbox,
+        peer: NodeId,
+        kind: LinkKind,
+        gauge: Gauge,
+        link: impl crate::Link + 'static,
+    ) {
+        self.0.gauges.lock().insert(peer, (kind, gauge));
+        inbox.put(peer, Ok((kind, Box::new(link))));
+    }
+
+    /// The inbox for a link that a peer has opened, or asks for.
+    fn inbox_for(&self, mesh: MeshId) -> io::Result<Arc<Inbox>> {
+        self.0.inboxes.lock().expect(mesh)
+    }
+}

@@ -1,0 +1,126 @@
+//! Byte streams between two members of a group.
+
+pub mod memory;
+pub(crate) mod quic;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+
+use std::task::Waker;
+use std::{fmt, io};
+
+use nix::poll::PollFd;
+use serde::{Deserialize, Serialize};
+
+use crate::{MeshId, NodeId};
+
+/// A reliable, ordered stream of bytes each way, with bounded buffers. No method blocks.
+pub trait Link: Send {
+    /// Takes a prefix of `bytes` and returns its length, which is 0 while the link is full.
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize>;
+
+    /// Sends what was written on its way. `false` means that it must be called again.
+    fn flush(&mut self) -> io::Result<bool>;
+
+    /// The next bytes that have arrived, if any. They may end anywhere, and are not aligned.
+    fn peek(&mut self) -> io::Result<&[u8]>;
+
+    /// Drops the first `count` bytes of the latest [`peek`](Link::peek).
+    fn consume(&mut self, count: usize);
+
+    /// Moves arrived bytes into `buffer`, and returns their number.
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        read_by_peeking(self, buffer)
+    }
+
+    /// Arranges a wake-up for when whatever last found the link full or empty can go on.
+    fn prepare_to_sleep(&mut self, waker: &Waker) -> Sleep<'_>;
+}
+
+/// How a link wakes its owner.
+pub enum Sleep<'a> {
+    /// It can go on already.
+    NotNow,
+    /// Through the waker, or the doorbell behind it.
+    UntilWoken,
+    /// Through this socket.
+    UntilReady(PollFd<'a>),
+}
+
+/// What carries a link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum LinkKind {
+    /// Shared memory.
+    Shm,
+    /// QUIC, directly.
+    Quic,
+    /// QUIC, through a third node.
+    Relayed,
+    /// TLS over TCP.
+    Tcp,
+    /// TCP, unencrypted after its handshake.
+    TcpPlain,
+}
+
+impl fmt::Display for LinkKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Shm => "shm",
+            Self::Quic => "quic",
+            Self::Relayed => "quic-relayed",
+            Self::Tcp => "tcp",
+            Self::TcpPlain => "tcp-plain",
+        })
+    }
+}
+
+/// What a network link has seen of its path.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PathStats {
+    /// The smoothed round-trip time.
+    pub rtt: std::time::Duration,
+    /// The share of packets lost, from 0 to 1.
+    pub loss: f64,
+    /// The payload of a full packet, in bytes.
+    pub packet_bytes: u32,
+}
+
+/// The first bytes of a link, which tell the other end what it is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct LinkKey {
+    pub mesh: MeshId,
+    pub from: NodeId,
+    pub to: NodeId,
+}
+
+impl LinkKey {
+    pub const BYTES: usize = 32;
+
+    /// The same link, seen from its other end.
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from, ..self }
+    }
+
+    pub fn to_bytes(self) -> [u8; Self::BYTES] {
+        let words =
+            [self.mesh.epoch, self.mesh.group, self.from.0, self.to.0].map(u64::to_le_bytes);
+        std::array::from_fn(|i| words[i / 8][i % 8])
+    }
+
+    pub fn from_bytes(bytes: [u8; Self::BYTES]) -> Self {
+        let [epoch, group, from, to] =
+            std::array::from_fn(|i| u64::from_le_bytes(bytes.as_chunks().0[i]));
+        Self { mesh: MeshId { epoch, group }, from: NodeId(from), to: NodeId(to) }
+    }
+}
+
+fn read_by_peeking(link: &mut (impl Link + ?Sized), buffer: &mut [u8]) -> io::Result<usize> {
+    let arrived = link.peek()?;
+    let count = arrived.len().min(buffer.len());
+    buffer[..count].copy_from_slice(&arrived[..count]);
+    link.consume(count);
+    Ok(count)
+}
+
+fn closed() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the other end closed it")
+}

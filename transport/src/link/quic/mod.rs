@@ -1,0 +1,123 @@
+//! Links over QUIC: one connection to each peer, and on it one stream for each group.
+
+mod engine;
+mod session;
+mod sessions;
+
+use std::io;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use bytes::{Buf, Bytes};
+use quinn_proto::StreamId;
+
+pub(crate) use self::engine::Engine;
+pub(crate) use self::sessions::SessionId;
+use super::{Link, LinkKey, Sleep};
+
+/// Bytes handed to the connection at once. It copies them, and this much stays in cache.
+const WRITE_BYTES: usize = 64 << 10;
+/// Packets' worth of bytes taken from the connection at once.
+const READ_CHUNKS: usize = 64;
+
+pub(crate) struct QuicLink {
+    engine: Arc<Engine>,
+    session: SessionId,
+    stream: StreamId,
+    /// Arrived bytes, last first.
+    chunks: Vec<Bytes>,
+    starved: bool,
+    stuck: bool,
+    unflushed: bool,
+}
+
+impl QuicLink {
+    fn new(engine: Arc<Engine>, session: SessionId, stream: StreamId) -> Self {
+        Self {
+            engine,
+            session,
+            stream,
+            chunks: Vec::new(),
+            starved: false,
+            stuck: false,
+            unflushed: false,
+        }
+    }
+
+    pub fn session(&self) -> SessionId {
+        self.session
+    }
+
+    /// Reads what a stream that the peer opened is for.
+    pub async fn read_key(&mut self) -> io::Result<LinkKey> {
+        let (mut key, mut filled) = ([0; LinkKey::BYTES], 0);
+        std::future::poll_fn(|context| {
+            while filled < key.len() {
+                let count = self.read(&mut key[filled..])?;
+                filled += count;
+                if count == 0 && !matches!(self.prepare_to_sleep(context.waker()), Sleep::NotNow) {
+                    return Poll::Pending;
+                }
+            }
+            Poll::Ready(Ok(LinkKey::from_bytes(key)))
+        })
+        .await
+    }
+}
+
+impl Link for QuicLink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let bytes = &bytes[..bytes.len().min(WRITE_BYTES)];
+        let count = self.engine.lock().session(self.session)?.write(self.stream, bytes)?;
+        self.stuck = count == 0;
+        self.unflushed |= count > 0;
+        Ok(count)
+    }
+
+    fn flush(&mut self) -> io::Result<bool> {
+        if std::mem::take(&mut self.unflushed) {
+            self.engine.transmit();
+        }
+        Ok(true)
+    }
+
+    fn peek(&mut self) -> io::Result<&[u8]> {
+        if self.chunks.is_empty() {
+            self.engine.lock().session(self.session)?.read(
+                self.stream,
+                &mut self.chunks,
+                READ_CHUNKS,
+            )?;
+            self.chunks.reverse();
+            self.starved = self.chunks.is_empty();
+        }
+        Ok(self.chunks.last().map_or(&[], |chunk| chunk))
+    }
+
+    fn consume(&mut self, count: usize) {
+        self.chunks.pop_if(|chunk| {
+            chunk.advance(count);
+            chunk.is_empty()
+        });
+    }
+
+    fn prepare_to_sleep(&mut self, waker: &Waker) -> Sleep<'_> {
+        let mut sessions = self.engine.lock();
+        let session = sessions.session(self.session);
+        match session
+            .is_ok_and(|session| session.watch(self.stream, self.starved, self.stuck, waker))
+        {
+            true => Sleep::UntilWoken,
+            false => Sleep::NotNow,
+        }
+    }
+}
+
+impl Drop for QuicLink {
+    fn drop(&mut self) {
+        if let Ok(session) = self.engine.lock().session(self.session) {
+            session.release(self.stream);
+        }
+        self.engine.nudge();
+    }
+}

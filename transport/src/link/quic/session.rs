@@ -1,0 +1,207 @@
+//! One QUIC connection, and the links on it.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::task::Waker;
+
+use bytes::Bytes;
+use quinn_proto::{
+    Connection, ConnectionError, Dir, Event, ReadError, StreamEvent, StreamId, WriteError,
+};
+use tokio::sync::oneshot;
+
+use crate::link::{PathStats, closed};
+
+/// Bytes accepted beyond what the congestion window can send, so that it never runs dry.
+const SEND_AHEAD: u64 = 256 << 10;
+
+pub(super) struct Session {
+    pub connection: Connection,
+    /// Something has happened that may call for a packet.
+    pub stirred: bool,
+    pub dialler: Option<oneshot::Sender<Result<(), ConnectionError>>>,
+    lost: Option<ConnectionError>,
+    links: HashMap<StreamId, Watch>,
+    /// Streams of dropped links whose last bytes the peer has yet to acknowledge.
+    finishing: HashSet<StreamId>,
+}
+
+/// What has happened on a stream since its link last found it empty or full.
+#[derive(Default)]
+struct Watch {
+    readable: bool,
+    writable: bool,
+    waker: Option<Waker>,
+}
+
+impl Watch {
+    fn note(&mut self, readable: bool, writable: bool) {
+        self.readable |= readable;
+        self.writable |= writable;
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+impl Session {
+    pub fn new(connection: Connection) -> Self {
+        let (links, finishing) = Default::default();
+        Self { connection, stirred: true, dialler: None, lost: None, links, finishing }
+    }
+
+    /// Opens a stream that starts with `preface`, however busy the others keep the connection.
+    pub fn open_with(&mut self, preface: &[u8]) -> io::Result<StreamId> {
+        self.check_alive()?;
+        let stream = self.connection.streams().open(Dir::Bi);
+        let stream =
+            stream.ok_or_else(|| io::Error::other("too many groups share the connection"))?;
+        self.connection.set_send_window(u64::MAX);
+        self.connection.send_stream(stream).write(preface).map_err(io::Error::other)?;
+        self.links.insert(stream, Watch::default());
+        self.stirred = true;
+        Ok(stream)
+    }
+
+    pub fn write(&mut self, stream: StreamId, bytes: &[u8]) -> io::Result<usize> {
+        self.check_alive()?;
+        let window = self.connection.congestion_state().window();
+        // Acknowledged bytes stay buffered behind a lost packet, for about one more window.
+        self.connection.set_send_window(2 * window + SEND_AHEAD);
+        self.links.entry(stream).or_default().writable = false;
+        match self.connection.send_stream(stream).write(bytes) {
+            Ok(count) => {
+                self.stirred = true;
+                Ok(count)
+            }
+            Err(WriteError::Blocked) => Ok(0),
+            Err(_) => Err(closed()),
+        }
+    }
+
+    /// Adds up to `most` chunks. What arrived before the connection closed can still be read.
+    pub fn read(&mut self, stream: StreamId, into: &mut Vec<Bytes>, most: usize) -> io::Result<()> {
+        self.links.entry(stream).or_default().readable = false;
+        let mut receiver = self.connection.recv_stream(stream);
+        let mut chunks = receiver.read(true).map_err(|_| closed())?;
+        let mut ended = false;
+        while into.len() < most && !ended {
+            match chunks.next(usize::MAX) {
+                Ok(Some(chunk)) => into.push(chunk.bytes),
+                Err(ReadError::Blocked) => break,
+                Ok(None) | Err(ReadError::Reset(_)) => ended = true,
+            }
+        }
+        self.stirred |= chunks.finalize().should_transmit();
+        match (into.is_empty(), ended) {
+            (true, true) => Err(closed()),
+            (true, false) => self.check_alive(),
+            (false, _) => Ok(()),
+        }
+    }
+
+    /// Arranges to wake `waker`, unless what the link waits for has happened already.
+    pub fn watch(
+        &mut self,
+        stream: StreamId,
+        to_read: bool,
+        to_write: bool,
+        waker: &Waker,
+    ) -> bool {
+        let watch = self.links.entry(stream).or_default();
+        let must_wait = !(to_read && watch.readable || to_write && watch.writable);
+        if must_wait && (to_read || to_write) {
+            watch.waker = Some(waker.clone());
+        }
+        must_wait
+    }
+
+    /// Ends a dropped link's stream. What it wrote is still delivered.
+    pub fn release(&mut self, stream: StreamId) {
+        self.links.remove(&stream);
+        let _ = self.connection.recv_stream(stream).stop(0u32.into());
+        if self.lost.is_none() && self.connection.send_stream(stream).finish().is_ok() {
+            self.finishing.insert(stream);
+        } else {
+            let _ = self.connection.send_stream(stream).reset(0u32.into());
+        }
+        self.stirred = true;
+    }
+
+    /// Ends every stream, as if all links were dropped.
+    pub fn release_all(&mut self) {
+        let streams: Vec<_> = self.links.keys().copied().collect();
+        streams.into_iter().for_each(|stream| self.release(stream));
+    }
+
+    /// Acts on the connection's events, and passes on the streams that the peer has opened.
+    pub fn handle_events(&mut self, mut opened: impl FnMut(StreamId)) {
+        while let Some(event) = self.connection.poll() {
+            let (stream, readable, writable) = match event {
+                Event::Stream(StreamEvent::Readable { id }) => (id, true, false),
+                Event::Stream(StreamEvent::Writable { id }) => (id, false, true),
+                Event::Stream(StreamEvent::Finished { id } | StreamEvent::Stopped { id, .. }) => {
+                    if self.finishing.remove(&id) {
+                        // Frees a stopped stream, whose bytes nobody wants.
+                        let _ = self.connection.send_stream(id).reset(0u32.into());
+                    }
+                    (id, false, true)
+                }
+                Event::Stream(StreamEvent::Opened { .. }) => {
+                    while let Some(stream) = self.connection.streams().accept(Dir::Bi) {
+                        self.links.insert(stream, Watch::default());
+                        opened(stream);
+                    }
+                    continue;
+                }
+                Event::Connected => {
+                    self.dialler.take().map(|dialler| dialler.send(Ok(())));
+                    continue;
+                }
+                Event::ConnectionLost { reason } => {
+                    self.lose(reason);
+                    continue;
+                }
+                _ => continue,
+            };
+            if let Some(watch) = self.links.get_mut(&stream) {
+                watch.note(readable, writable);
+            }
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.connection.close(std::time::Instant::now(), 0u32.into(), Bytes::new());
+        self.stirred = true;
+        self.lose(ConnectionError::LocallyClosed);
+    }
+
+    fn lose(&mut self, reason: ConnectionError) {
+        self.dialler.take().map(|dialler| dialler.send(Err(reason.clone())));
+        self.links.values_mut().for_each(|watch| watch.note(true, true));
+        self.finishing.clear();
+        self.lost.get_or_insert(reason);
+    }
+
+    pub fn check_alive(&self) -> io::Result<()> {
+        match &self.lost {
+            None => Ok(()),
+            Some(ConnectionError::ApplicationClosed(_)) => Err(closed()),
+            Some(reason) => Err(io::Error::other(format!("its QUIC connection ended: {reason}"))),
+        }
+    }
+
+    pub fn has_undelivered(&self) -> bool {
+        !self.finishing.is_empty()
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.connection.is_drained() && self.links.is_empty()
+    }
+
+    pub fn path_stats(&self) -> PathStats {
+        let path = self.connection.stats().path;
+        let loss = path.lost_packets as f64 / path.sent_packets.max(1) as f64;
+        PathStats { rtt: path.rtt, loss, packet_bytes: path.current_mtu.into() }
+    }
+}
