@@ -43,6 +43,11 @@ pub fn is_local(ip: IpAddr) -> bool {
     UdpSocket::bind((ip, 0)).is_ok()
 }
 
+/// Whether this host has a route to `address`.
+pub fn has_route(address: SocketAddr) -> bool {
+    connected_udp(address).is_ok()
+}
+
 /// The addresses to advertise: those of the interfaces that match `filter` (a name or a CIDR
 /// block), with the one that routes to `toward` first.
 pub fn local_ips(filter: Option<&str>, toward: &[SocketAddr]) -> io::Result<Vec<IpAddr>> {

@@ -20,6 +20,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
 use self::line::Line;
+use crate::address::canonical;
 use crate::endpoint::{QuicSettings, dial_any, enlarge_buffers};
 use crate::{DialError, Identity, NodeId, codec};
 
@@ -131,11 +132,12 @@ impl Switchboard {
         addresses: &[SocketAddr],
         expected: Option<NodeId>,
         patience: Duration,
-    ) -> Result<NodeId, DialError> {
+    ) -> Result<(NodeId, SocketAddr), DialError> {
         let dial = |address| handshake::dial(self.clone(), address, expected);
         let (peer, connection) = dial_any(addresses, patience, dial).await?;
+        let address = canonical(connection.remote_address());
         line::start(self, peer, connection);
-        Ok(peer)
+        Ok((peer, address))
     }
 
     /// Whether there is a connection to `peer`.

@@ -1,0 +1,120 @@
+//! What a node needs to know to join its job.
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use noderun_transport::{Secret, Transport};
+
+/// The most ranks in a job. Every member holds the whole roster, and it must fit one message.
+pub const MAX_WORLD_SIZE: usize = 4096;
+/// The most summing servers in a job.
+pub const MAX_SERVERS: usize = 256;
+
+const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+const CALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// How to join a job.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The place that this node takes.
+    pub seat: Seat,
+    /// What makes it a member.
+    pub secret: Secret,
+    /// Keeps one user's jobs apart. It may be empty.
+    pub job_name: String,
+    /// How many times the whole job has been started again. Attempts never mix.
+    pub attempt: u32,
+    /// `HOST:PORT` of host 0 or the scheduler, then of other hosts that a late joiner may try.
+    /// Empty for a job on one host, which takes a free loopback port. A child is given its
+    /// launcher's list.
+    pub rendezvous: Vec<String>,
+    /// The rest.
+    pub settings: Settings,
+}
+
+impl Config {
+    /// A job on this host alone, with default settings.
+    pub fn new(seat: Seat, secret: Secret) -> Self {
+        let (job_name, rendezvous, settings) = Default::default();
+        Self { seat, secret, job_name, attempt: 0, rendezvous, settings }
+    }
+}
+
+/// The place that a node asks for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Seat {
+    /// Starts and supervises the ranks of one host.
+    Launcher {
+        /// Which host this is, or `None` for any free number.
+        node_rank: Option<usize>,
+        /// The hosts that found the job.
+        nnodes: usize,
+        /// The ranks of the whole job, if given. Hosts without `slots` share what the others leave.
+        world_size: Option<usize>,
+        /// The ranks of this host, if given.
+        slots: Option<usize>,
+    },
+    /// A rank that meets the others directly.
+    Rank {
+        /// Its number.
+        rank: usize,
+        /// How many there are.
+        world_size: usize,
+    },
+    /// A rank that joins through the launcher that started it.
+    Child {
+        /// Its number.
+        rank: usize,
+        /// The launcher's [`address`](crate::System::address).
+        launcher: SocketAddr,
+    },
+    /// Holds no rank, and runs no user code.
+    Server {
+        /// It is the job's meeting point and coordinator.
+        schedules: bool,
+        /// It sums for the ranks.
+        sums: bool,
+    },
+}
+
+/// The launch options that every node needs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    /// Which links to use.
+    pub transport: Transport,
+    /// The interface, by name or CIDR block, whose addresses are advertised.
+    pub interface: Option<String>,
+    /// The host name or address to advertise instead.
+    pub advertise: Option<String>,
+    /// The ports that listeners may take, besides the rendezvous port.
+    pub port_range: Option<RangeInclusive<u16>>,
+    /// For a call or a rendezvous.
+    pub timeout: Option<Duration>,
+    /// For silence.
+    pub heartbeat_timeout: Option<Duration>,
+    /// Makes the job elastic: it goes on with as few ranks as this.
+    pub min_world_size: Option<usize>,
+    /// The summing servers that found the job with its ranks.
+    pub servers: usize,
+    /// A scheduler listens at the rendezvous, so host 0 must leave the port to it.
+    pub scheduler: bool,
+}
+
+impl Settings {
+    /// How long hosts wait for each other.
+    pub fn join_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(JOIN_TIMEOUT)
+    }
+
+    /// How long a call waits without any progress.
+    pub fn call_timeout(&self) -> Duration {
+        self.timeout.unwrap_or(CALL_TIMEOUT)
+    }
+
+    /// How long a member may be silent.
+    pub fn silence_timeout(&self) -> Duration {
+        self.heartbeat_timeout.unwrap_or(HEARTBEAT_TIMEOUT)
+    }
+}

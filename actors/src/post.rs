@@ -1,0 +1,240 @@
+//! Typed requests from one node's actors to their twins on another.
+
+use std::collections::HashMap;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use actix::{Actor, Context, Handler};
+use noderun_transport::control::{Channel, Switchboard};
+use noderun_transport::{Bytes, NodeId, codec};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+use crate::supervisor::Hosted;
+use crate::units::show_duration;
+
+/// A message that may be sent to another node. Encoded, it and its reply take at most
+/// [`MAX_MESSAGE_BYTES`](codec::MAX_MESSAGE_BYTES).
+pub trait Remote:
+    actix::Message<Result = Self::Reply> + Serialize + DeserializeOwned + Send + 'static
+{
+    /// Tells it from all other messages.
+    const NAME: &'static str;
+    /// What comes back.
+    type Reply: Serialize + DeserializeOwned + Send + 'static;
+}
+
+/// Why no reply came. It reads on from the node's name.
+#[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
+pub enum PostError {
+    /// The deadline passed.
+    #[error("did not answer within {}", show_duration(*.0))]
+    Silent(Duration),
+    /// The node has finished, died or been dropped; or this one has.
+    #[error("is no longer in the job")]
+    Gone,
+    /// The request or the reply could not be handled.
+    #[error("could not answer: {0}")]
+    Failed(String),
+}
+
+type Outcome = Result<Bytes, PostError>;
+type Service = Arc<dyn Fn(Bytes) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync>;
+
+#[derive(Serialize, Deserialize)]
+enum Letter {
+    Request { serial: u64, name: String, body: Bytes },
+    Reply { serial: u64, outcome: Outcome },
+}
+
+/// A node's way to ask others, and to be asked.
+#[derive(Clone)]
+pub struct Post(Arc<Office>);
+
+struct Office {
+    board: Switchboard,
+    runtime: Handle,
+    services: Mutex<HashMap<&'static str, Service>>,
+    serials: AtomicU64,
+    pending: Mutex<HashMap<u64, (NodeId, oneshot::Sender<Outcome>)>>,
+    is_gone: Mutex<Box<dyn Fn(NodeId) -> bool + Send>>,
+}
+
+/// Forgets a request when its asker stops waiting.
+struct Pending<'a>(&'a Office, u64);
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        self.0.pending.lock().remove(&self.1);
+    }
+}
+
+impl Post {
+    pub(crate) fn new(board: Switchboard) -> Self {
+        let (services, serials, pending) = Default::default();
+        let is_gone = Mutex::new(Box::new(|_| false) as _);
+        Self(Arc::new(Office {
+            board,
+            runtime: Handle::current(),
+            services,
+            serials,
+            pending,
+            is_gone,
+        }))
+    }
+
+    /// This node's id.
+    pub fn id(&self) -> NodeId {
+        self.0.board.id()
+    }
+
+    /// Asks any member, this node included. Call it on the node's own runtime, as actors are.
+    pub async fn ask<M: Remote>(
+        &self,
+        to: NodeId,
+        message: M,
+        timeout: Duration,
+    ) -> Result<M::Reply, PostError> {
+        let body = encode(&message)?;
+        let exchange = async {
+            if to == self.id() {
+                return self.dispatch(M::NAME, body).await;
+            }
+            let serial = self.0.serials.fetch_add(1, Ordering::Relaxed);
+            let (sender, reply) = oneshot::channel();
+            self.0.pending.lock().insert(serial, (to, sender));
+            let _pending = Pending(&self.0, serial);
+            if (self.0.is_gone.lock())(to) {
+                return Err(PostError::Gone);
+            }
+            let request = Letter::Request { serial, name: M::NAME.into(), body };
+            self.0.board.send(to, Channel::Actors, &request).map_err(failed)?;
+            reply.await.unwrap_or(Err(PostError::Gone))
+        };
+        let reply = tokio::time::timeout(timeout, exchange)
+            .await
+            .map_err(|_| PostError::Silent(timeout))?;
+        codec::decode(&reply?).map_err(failed)
+    }
+
+    /// Asks several members at once. The replies are in the same order.
+    pub async fn ask_all<M: Remote + Clone>(
+        &self,
+        nodes: impl IntoIterator<Item = NodeId>,
+        message: M,
+        timeout: Duration,
+    ) -> Vec<Result<M::Reply, PostError>> {
+        let ask = |to| {
+            let (post, message) = (self.clone(), message.clone());
+            self.0.runtime.spawn(async move { post.ask(to, message, timeout).await })
+        };
+        let mut replies = Vec::new();
+        for asking in nodes.into_iter().map(ask).collect::<Vec<_>>() {
+            replies.push(asking.await.unwrap_or(Err(PostError::Gone)));
+        }
+        replies
+    }
+
+    /// [`ask`](Self::ask), from any thread but the node's own.
+    pub fn ask_blocking<M: Remote>(
+        &self,
+        to: NodeId,
+        message: M,
+        timeout: Duration,
+    ) -> Result<M::Reply, PostError> {
+        let post = self.clone();
+        self.run(async move { post.ask(to, message, timeout).await })
+            .unwrap_or(Err(PostError::Gone))
+    }
+
+    /// Runs `task`, which must have a deadline, on the node's runtime and waits for it. `None`
+    /// means that the node has stopped. Safe inside another runtime, unlike `block_on`.
+    pub fn run<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (sender, result) = std::sync::mpsc::channel();
+        self.spawn(async move { drop(sender.send(task.await)) });
+        result.recv().ok()
+    }
+
+    /// Starts `task` on the node's runtime.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.runtime.spawn(task);
+    }
+
+    /// Lets other nodes send `M` to `actor`.
+    pub(crate) fn serve<M: Remote, A: Actor<Context = Context<A>> + Handler<M>>(
+        &self,
+        actor: &Hosted<A>,
+    ) {
+        let actor = actor.clone();
+        let service: Service = Arc::new(move |body| {
+            let address = actor.address();
+            Box::pin(async move {
+                let message: M = codec::decode(&body).map_err(failed)?;
+                encode(&address.send(message).await.map_err(|_| failed("its actor panicked"))?)
+            })
+        });
+        self.0.services.lock().insert(M::NAME, service);
+    }
+
+    /// Fails present and future requests to the nodes that `is_gone` holds for.
+    pub(crate) fn set_gone(&self, is_gone: impl Fn(NodeId) -> bool + Send + 'static) {
+        let mut current = self.0.is_gone.lock();
+        self.0.pending.lock().retain(|_, (to, _)| !is_gone(*to));
+        *current = Box::new(is_gone);
+    }
+
+    /// Acts on a message of [`Channel::Actors`].
+    pub(crate) fn receive(&self, from: NodeId, body: &[u8]) {
+        match codec::decode(body) {
+            Ok(Letter::Request { serial, name, body }) => {
+                let post = self.clone();
+                self.spawn(async move {
+                    let outcome = post.dispatch(&name, body).await;
+                    let _ = post.0.board.send(
+                        from,
+                        Channel::Actors,
+                        &Letter::Reply { serial, outcome },
+                    );
+                });
+            }
+            Ok(Letter::Reply { serial, outcome }) => {
+                if let Some((_, asker)) = self.0.pending.lock().remove(&serial) {
+                    let _ = asker.send(outcome);
+                }
+            }
+            Err(cause) => tracing::warn!("node {from} sent a malformed request: {cause}"),
+        }
+    }
+
+    async fn dispatch(&self, name: &str, body: Bytes) -> Outcome {
+        let service = self.0.services.lock().get(name).cloned();
+        service.ok_or_else(|| failed(format!("it has no actor for {name:?}")))?(body).await
+    }
+
+    /// Drops the actors' addresses, which would otherwise keep them and this node in a cycle.
+    pub(crate) fn close(&self) {
+        self.0.services.lock().clear();
+        self.set_gone(|_| true);
+    }
+}
+
+fn encode(value: &impl Serialize) -> Outcome {
+    match codec::encode(value).map_err(failed)? {
+        bytes if bytes.len() > codec::MAX_MESSAGE_BYTES => {
+            Err(failed(codec::Error::TooLong(bytes.len())))
+        }
+        bytes => Ok(bytes.into()),
+    }
+}
+
+fn failed(cause: impl ToString) -> PostError {
+    PostError::Failed(cause.to_string())
+}

@@ -1,0 +1,198 @@
+//! Who is in a job, in one epoch.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use noderun_transport::{Contact, NodeId};
+use serde::{Deserialize, Serialize};
+
+/// The members of one epoch. Every member that knows the epoch holds the same roster.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Roster {
+    /// Drawn when the job was founded.
+    pub job: u64,
+    /// When that was, by the founder's clock.
+    pub founded_unix_s: u64,
+    /// Counts rosters, from 1.
+    pub epoch: u64,
+    /// Counts the sets of ranks and servers that could work together, from 1; it is 0 before the
+    /// first. Groups belong to one of these, so a launcher may come or go without disturbing them.
+    pub generation: u64,
+    /// The ranks suffice to work: all of a strict job's, or an elastic job's minimum.
+    pub ready: bool,
+    /// A rank has finished its work, so nobody else is admitted.
+    pub closing: bool,
+    /// The ranks that the job has given out, whether or not they are still there.
+    pub world_size: usize,
+    /// The fewest ranks that the job goes on with, if it is elastic.
+    pub min_world_size: Option<usize>,
+    /// The ranks of each host that has ever joined, by node rank.
+    pub seats: BTreeMap<usize, Range<usize>>,
+    /// Scheduler, launchers by node rank, ranks by number, then other servers.
+    pub members: Vec<Member>,
+    /// Why members of the epoch before are missing from this one.
+    pub losses: Vec<String>,
+}
+
+/// One process of a job.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// Its id.
+    pub id: NodeId,
+    /// What it does.
+    pub role: Role,
+    /// Its host's name.
+    pub host: String,
+    /// Its process id there.
+    pub pid: u32,
+    /// Where it listens.
+    pub contact: Arc<Contact>,
+}
+
+/// What a member does.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Role {
+    /// Starts and supervises the ranks of one host.
+    Launcher {
+        /// The host's number.
+        node_rank: usize,
+        /// Its ranks.
+        ranks: Range<usize>,
+    },
+    /// Runs the user's program.
+    Rank {
+        /// Its number, which never changes.
+        rank: usize,
+        /// The launcher that it joined through, if any.
+        launcher: Option<NodeId>,
+    },
+    /// Holds no rank.
+    Server {
+        /// It is the job's meeting point and coordinator.
+        schedules: bool,
+        /// It sums for the ranks.
+        sums: bool,
+    },
+}
+
+impl Member {
+    /// Its rank, if it is one.
+    pub fn rank(&self) -> Option<usize> {
+        match self.role {
+            Role::Rank { rank, .. } => Some(rank),
+            _ => None,
+        }
+    }
+
+    /// The launcher that it joined through, if any.
+    pub fn launcher(&self) -> Option<NodeId> {
+        match self.role {
+            Role::Rank { launcher, .. } => launcher,
+            _ => None,
+        }
+    }
+
+    /// The ranks that are lost with it.
+    pub fn ranks(&self) -> Range<usize> {
+        match &self.role {
+            Role::Launcher { ranks, .. } => ranks.clone(),
+            &Role::Rank { rank, .. } => rank..rank.saturating_add(1),
+            Role::Server { .. } => 0..0,
+        }
+    }
+
+    /// Its place in [`Roster::members`].
+    pub(crate) fn order(&self) -> (u8, u64) {
+        match self.role {
+            Role::Server { schedules: true, .. } => (0, 0),
+            Role::Launcher { node_rank, .. } => (1, node_rank as u64),
+            Role::Rank { rank, .. } => (2, rank as u64),
+            Role::Server { .. } => (3, self.id.0),
+        }
+    }
+}
+
+impl fmt::Display for Member {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let host = &self.host;
+        match &self.role {
+            Role::Launcher { ranks, .. } => {
+                write!(formatter, "the launcher of {} on {host}", show_ranks(ranks.clone()))
+            }
+            Role::Rank { rank, .. } => write!(formatter, "rank {rank} on {host}"),
+            Role::Server { schedules: true, .. } => write!(formatter, "the scheduler on {host}"),
+            Role::Server { .. } => write!(formatter, "the server on {host} (pid {})", self.pid),
+        }
+    }
+}
+
+impl Roster {
+    /// The member with this id.
+    pub fn member(&self, id: NodeId) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == id)
+    }
+
+    /// The ranks, in order.
+    pub fn ranks(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.rank().is_some())
+    }
+
+    /// The launchers, in order.
+    pub fn launchers(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| matches!(member.role, Role::Launcher { .. }))
+    }
+
+    /// The servers that sum, in order.
+    pub fn servers(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| matches!(member.role, Role::Server { sums: true, .. }))
+    }
+
+    /// Those who choose the next epoch, lowest first: the scheduler and the launchers, or the
+    /// ranks where there are none.
+    pub fn voters(&self) -> impl Iterator<Item = &Member> {
+        let class = |member: &Member| member.order().0.max(1);
+        let first = self.members.first().map(class);
+        self.members.iter().take_while(move |member| Some(class(member)) == first)
+    }
+
+    /// Whether `agrees` holds for a majority of the voters, or an exact half with the lowest. Any
+    /// two such sets share a voter.
+    pub fn is_quorum(&self, agrees: impl Fn(NodeId) -> bool) -> bool {
+        let (all, agreed) =
+            (self.voters().count(), self.voters().filter(|voter| agrees(voter.id)).count());
+        2 * agreed > all
+            || 2 * agreed == all && self.voters().next().is_some_and(|lowest| agrees(lowest.id))
+    }
+}
+
+/// `rank 2`, or `ranks 0-3, 7`.
+pub fn show_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    show_numbers("rank", ranks)
+}
+
+pub(crate) fn show_numbers(noun: &str, numbers: impl IntoIterator<Item = usize>) -> String {
+    let mut numbers: Vec<usize> = numbers.into_iter().collect();
+    numbers.sort_unstable();
+    let mut text = format!("{noun}{}", if numbers.len() == 1 { "" } else { "s" });
+    for (index, run) in numbers.chunk_by(|a, b| b - a <= 1).enumerate() {
+        let separator = if index == 0 { " " } else { ", " };
+        let _ = match run {
+            [first, .., last] => write!(text, "{separator}{first}-{last}"),
+            _ => write!(text, "{separator}{}", run[0]),
+        };
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_of_ranks_are_folded() {
+        assert_eq!(show_ranks([2]), "rank 2");
+        assert_eq!(show_ranks([7, 0, 1, 2, 3]), "ranks 0-3, 7");
+    }
+}

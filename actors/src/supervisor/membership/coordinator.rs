@@ -1,0 +1,407 @@
+//! What the coordinator does: it screens applicants, weighs reports, and proposes rosters.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use noderun_transport::NodeId;
+
+use super::joining::duplicate;
+use super::message::{Applicant, Claim, Message, Outsiders, Report, Terms};
+use super::paxos::{self, Progress, Proposer};
+use super::seating::{Draft, ranks_missing};
+use super::{BEAT, Membership, Output, Waiting, lost};
+use crate::units::show_duration;
+use crate::{Failure, Member, Roster, show_ranks};
+
+/// The first "still waiting" comes after this long, and each later one after twice as long.
+const FIRST_NOTICE: Duration = Duration::from_secs(5);
+
+/// The coordinator's papers. Any voter keeps them, since it may be next.
+#[derive(Default)]
+pub(super) struct Office {
+    pub founder: Option<(u64, u64)>,
+    /// Launchers, servers and direct ranks that wait for a place, and since when.
+    applicants: Waiting,
+    /// A scheduler has no terms of its own, and takes those of its first applicant.
+    adopted_terms: Option<Terms>,
+    /// Each launcher's latest word on its ranks that are not members.
+    outsiders: BTreeMap<NodeId, Outsiders>,
+    proposer: Option<Proposer>,
+    last_round: u64,
+    /// What the job is waiting for, and since when.
+    pub missing: Option<String>,
+    waiting_since: Option<Duration>,
+    notices: u32,
+    pub last_upstream: Option<NodeId>,
+}
+
+impl Office {
+    pub fn new(founder: Option<(u64, u64)>) -> Self {
+        Self { founder, ..Self::default() }
+    }
+
+    pub fn applicants(&self) -> impl Iterator<Item = NodeId> {
+        self.applicants.keys().copied()
+    }
+
+    /// Returns whether that is news.
+    pub fn note_outsiders(&mut self, launcher: NodeId, outsiders: Outsiders) -> bool {
+        let known = self.outsiders.entry(launcher).or_default();
+        std::mem::replace(known, outsiders) != *known
+    }
+
+    pub fn begin_epoch(&mut self, roster: &Roster) {
+        self.applicants.retain(|&id, _| roster.member(id).is_none());
+        self.outsiders.retain(|&id, _| roster.member(id).is_some());
+        (self.founder, self.proposer, self.missing) = (None, None, None);
+        (self.waiting_since, self.notices) = (None, 0);
+    }
+
+    pub fn notice_is_due(&mut self, waited: Duration) -> bool {
+        let is_due = waited >= FIRST_NOTICE * 2u32.saturating_pow(self.notices);
+        self.notices += u32::from(is_due);
+        is_due
+    }
+}
+
+impl Membership {
+    pub(super) fn terms(&self) -> Option<&Terms> {
+        self.me.terms.as_ref().or(self.office.adopted_terms.as_ref())
+    }
+
+    /// What applicants are waiting for.
+    pub(super) fn missing(&self) -> Option<String> {
+        let decides = self.is_coordinator() || self.office.founder.is_some();
+        if decides { self.office.missing.clone() } else { self.told.1.clone() }
+    }
+
+    pub(super) fn hear_application(&mut self, applicant: Applicant) {
+        let id = applicant.id;
+        let answer = match &self.roster {
+            Some(roster) if roster.member(id).is_some() => Message::Roster(roster.clone()),
+            _ if matches!(applicant.claim, Claim::Child { .. }) => self.hear_child(applicant),
+            Some(roster) if !self.is_coordinator() => {
+                let Some(coordinator) = self.coordinator().and_then(|id| roster.member(id)) else {
+                    return;
+                };
+                Message::Redirect(coordinator.id, coordinator.contact.clone())
+            }
+            None if self.office.founder.is_none() => return,
+            _ if self.is_elastic() && self.is_closing() => Message::Over,
+            _ => match self.objection(&applicant) {
+                Some(reason) => {
+                    self.office.applicants.remove(&id);
+                    self.outputs.push(Output::Notice(format!(
+                        "refused process {} on {}: {reason}",
+                        applicant.pid, applicant.host
+                    )));
+                    Message::Refuse(reason)
+                }
+                None => {
+                    self.office.adopted_terms = self.terms().or(applicant.terms.as_ref()).cloned();
+                    self.office.applicants.entry(id).or_insert((applicant, self.liveness.now()));
+                    Message::Wait(self.missing())
+                }
+            },
+        };
+        self.send(id, answer);
+    }
+
+    fn objection(&self, applicant: &Applicant) -> Option<String> {
+        if let Some(theirs) = &applicant.terms {
+            let conflict =
+                self.terms().and_then(|ours| ours.conflict(theirs, self.roster.is_some()));
+            if let Some(reason) = theirs.fault(applicant.claim).or(conflict) {
+                return Some(reason);
+            }
+        } else if !matches!(applicant.claim, Claim::Server { .. }) {
+            return Some("it did not say what job it expects".into());
+        }
+        // A restarted node may find its old self still listed. Only a sign of life from that one,
+        // clearly after the newcomer first applied, makes the newcomer a duplicate.
+        let since = self
+            .office
+            .applicants
+            .get(&applicant.id)
+            .map_or(self.liveness.now(), |&(_, since)| since);
+        let is_alive = |id| id == self.me.id || self.liveness.heard_since(id, since + BEAT);
+        let rivals = self.rivals(applicant).map(|rival| (rival.id, &rival.host, rival.pid));
+        let incumbents =
+            self.members().filter(|member| Claim::of(member).clashes_with(applicant.claim));
+        let mut holders =
+            rivals.chain(incumbents.map(|member| (member.id, &member.host, member.pid))).peekable();
+        let is_contested = holders.peek().is_some();
+        if let Some((_, host, pid)) = holders.find(|&(id, ..)| is_alive(id)) {
+            return Some(duplicate(applicant, host, pid));
+        }
+        let is_full = self.roster.is_some() && !self.is_elastic() && !is_contested;
+        is_full.then(|| {
+            "it has all its members, and only a job with --min-world-size takes more".into()
+        })
+    }
+
+    /// Those that asked for the same place earlier, this node included.
+    fn rivals<'a>(&'a self, applicant: &'a Applicant) -> impl Iterator<Item = &'a Applicant> {
+        let turn = |id: NodeId| {
+            (self.office.applicants.get(&id).map_or(Duration::MAX, |&(_, since)| since), id)
+        };
+        let waiting = self.office.applicants.values().map(|(rival, _)| rival);
+        let clashes = |rival: &&Applicant| rival.claim.clashes_with(applicant.claim);
+        waiting
+            .filter(clashes)
+            .filter(move |rival| turn(rival.id) < turn(applicant.id))
+            .chain(Some(&self.me).filter(clashes))
+    }
+
+    pub(super) fn screen_applicants(&mut self) {
+        self.office.applicants.retain(|&id, _| self.liveness.suspicion(id).is_none());
+    }
+
+    /// The applicants whose place nobody else has asked for. A contest ends when the earlier one
+    /// is heard again, or found dead.
+    pub(super) fn eligible_applicants(&self) -> impl Iterator<Item = &Applicant> {
+        let mut claims = BTreeMap::<Claim, usize>::new();
+        let waiting = || self.office.applicants.values().map(|(applicant, _)| applicant);
+        for place in waiting().chain([&self.me]).filter_map(|applicant| applicant.claim.place()) {
+            *claims.entry(place).or_default() += 1;
+        }
+        waiting().filter(move |applicant| {
+            applicant.claim.place().is_none_or(|place| claims[&place] == 1)
+        })
+    }
+
+    pub(super) fn coordinate(&mut self) {
+        if !self.is_coordinator() || self.is_over() {
+            self.office.applicants.clear();
+            self.office.proposer = None;
+            return;
+        }
+        self.screen_applicants();
+        if let Some(report) = self.trouble().find(|report| self.is_fatal(report)) {
+            return self.end(report, true);
+        }
+        self.review_shortage();
+        // A roster that was accepted may have been chosen, by a coordinator that died before it
+        // told anybody.
+        let wanted =
+            self.draft().is_some_and(|draft| draft.differs()) || self.acceptor.has_accepted();
+        if wanted && self.office.proposer.is_none() && !self.is_over() {
+            self.office.last_round += 1;
+            self.office.proposer = Some(Proposer::new((self.office.last_round, self.me.id)));
+            self.canvass();
+        }
+    }
+
+    /// What has been reported, then who has fallen silent.
+    fn trouble(&self) -> std::vec::IntoIter<Report> {
+        let direct =
+            self.members().filter(|member| member.launcher().is_none() && !self.has_left(member));
+        let silent =
+            direct.filter_map(|member| Some(lost(member, self.liveness.suspicion(member.id)?)));
+        self.reports
+            .iter()
+            .map(|(report, _)| report.clone())
+            .chain(silent)
+            .collect::<Vec<_>>()
+            .into_iter()
+    }
+
+    fn outsiders_of(&self, launcher: &Member) -> Option<&Outsiders> {
+        match launcher.id == self.me.id {
+            true => Some(&self.children.outsiders),
+            false => self.office.outsiders.get(&launcher.id),
+        }
+    }
+
+    /// The children that wait to join, and the ranks that have neither applied nor ended for good.
+    fn roll_call<'a>(&'a self, roster: &Roster) -> (Vec<(NodeId, &'a Applicant)>, Vec<usize>) {
+        let (mut present, mut absent) = (Vec::new(), Vec::new());
+        for launcher in roster.launchers() {
+            let outsiders = self.outsiders_of(launcher);
+            for rank in launcher.ranks() {
+                match outsiders.and_then(|outsiders| outsiders.joining.get(&rank)) {
+                    Some(child) if self.member(child.id).is_none() => {
+                        present.push((launcher.id, child))
+                    }
+                    _ if outsiders
+                        .is_some_and(|outsiders| outsiders.retired.contains_key(&rank)) => {}
+                    _ => absent.push(rank),
+                }
+            }
+        }
+        (present, absent)
+    }
+
+    /// The roster that this node would propose now.
+    fn draft(&self) -> Option<Draft<'_>> {
+        let roster = self.roster.as_deref()?;
+        let mut draft = Draft::new(roster);
+        for report in self.trouble().filter(|report| !self.is_fatal(report)) {
+            report
+                .culprits
+                .iter()
+                .for_each(|&id| draft.remove(id, Some(report.failure.to_string())));
+        }
+        let finished = || roster.ranks().filter(|rank| self.has_left(rank));
+        if self.is_elastic() && self.is_closing() {
+            draft.close();
+            if draft.differs() {
+                finished().for_each(|rank| draft.remove(rank.id, None));
+            }
+            return Some(draft);
+        }
+        let (children, absent) = self.roll_call(draft.roster());
+        let is_running = draft.roster().ranks().any(|rank| !self.has_left(rank));
+        let is_full_set =
+            absent.is_empty() && (self.is_elastic() || children.len() == roster.world_size);
+        if if is_running { self.is_elastic() } else { is_full_set && !children.is_empty() } {
+            // A strict job's program may join again, once all of its earlier ranks have left.
+            finished().for_each(|rank| draft.remove(rank.id, None));
+            children.into_iter().for_each(|(launcher, child)| draft.admit(child, Some(launcher)));
+        }
+        if self.is_elastic() {
+            self.eligible_applicants().for_each(|applicant| draft.admit(applicant, None));
+        }
+        Some(draft)
+    }
+
+    /// Ends a job that can never have the ranks it needs, and says what others are waiting for.
+    fn review_shortage(&mut self) {
+        let Some(roster) = self.roster.clone() else { return };
+        let (children, absent) = self.roll_call(&roster);
+        let is_gathering = !children.is_empty() && roster.ranks().all(|rank| self.has_left(rank));
+        let retired = roster
+            .launchers()
+            .filter_map(|launcher| self.outsiders_of(launcher))
+            .flat_map(|outsiders| &outsiders.retired);
+        let retired: BTreeSet<usize> = retired
+            .filter(|&(_, &succeeded)| is_gathering || !succeeded)
+            .map(|(&rank, _)| rank)
+            .collect();
+        let seats: usize = roster.launchers().map(|launcher| launcher.ranks().len()).sum();
+        let left = if roster.seats.is_empty() {
+            roster.ranks().count()
+        } else {
+            seats.saturating_sub(retired.len())
+        };
+        let least = roster.min_world_size.unwrap_or(roster.world_size);
+        let is_short = left < least && (is_gathering || self.is_elastic() && !self.is_closing());
+
+        self.office.missing = match (is_short, is_gathering) {
+            (true, _) if self.is_elastic() => Some(format!(
+                "only {left} of the {least} ranks that --min-world-size asks for are left"
+            )),
+            (true, _) => Some(format!(
+                "{} exited without joining the job, which the others wait for",
+                show_ranks(retired)
+            )),
+            (false, true) if !absent.is_empty() => Some(ranks_missing(children.len(), absent)),
+            _ => None,
+        };
+        let Some(missing) = self.office.missing.clone() else {
+            (self.office.waiting_since, self.office.notices) = (None, 0);
+            return;
+        };
+        let waited =
+            self.liveness.now() - *self.office.waiting_since.get_or_insert(self.liveness.now());
+        // A lost host may be started again; a rank that its launcher has given up on will not be.
+        let may_return =
+            self.is_elastic() && (roster.seats.is_empty() || seats < roster.world_size);
+        if is_short && (!may_return || waited >= self.settings.join_timeout()) {
+            let causes = self
+                .trouble()
+                .map(|report| report.failure.to_string())
+                .chain(roster.losses.clone());
+            let reason = causes.fold(missing, |reason, cause| format!("{reason}; {cause}"));
+            let first_exit = self
+                .trouble()
+                .map(|report| report.failure)
+                .find(|failure| matches!(failure, Failure::Exited { .. }));
+            if first_exit.is_some() {
+                self.outputs.push(Output::Notice(reason.clone()));
+            }
+            self.end(
+                Report {
+                    culprits: Vec::new(),
+                    failure: first_exit.unwrap_or(Failure::Aborted(reason)),
+                },
+                true,
+            );
+        } else if self.office.notice_is_due(waited) {
+            self.outputs
+                .push(Output::Notice(format!("waiting for {}: {missing}", show_duration(waited))));
+        }
+    }
+
+    /// Asks every voter that has not answered the current phase.
+    pub(super) fn canvass(&mut self) {
+        let (Some(roster), Some(proposer), false) =
+            (self.roster.clone(), &self.office.proposer, self.is_over())
+        else {
+            return;
+        };
+        let own = proposer.request_for(self.me.id);
+        for voter in roster.voters().filter(|voter| voter.id != self.me.id) {
+            let request = proposer.request_for(voter.id);
+            self.outputs.extend(
+                request.map(|request| Output::Send(voter.id, Message::Vote(roster.epoch, request))),
+            );
+        }
+        if let Some(answer) = own.and_then(|request| self.vote(request)) {
+            self.hear_vote(self.me.id, answer);
+        }
+    }
+
+    fn vote(&mut self, request: paxos::Message) -> Option<paxos::Message> {
+        match request {
+            paxos::Message::Prepare(ballot) => Some(self.acceptor.answer(ballot, None)),
+            paxos::Message::Accept(ballot, roster) => {
+                Some(self.acceptor.answer(ballot, Some(roster)))
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn hear_vote(&mut self, from: NodeId, message: paxos::Message) {
+        let Some(roster) = self.roster.clone() else { return };
+        if matches!(message, paxos::Message::Prepare(_) | paxos::Message::Accept(..)) {
+            // Safety does not need this. It keeps a voter that alone has lost the coordinator
+            // from throwing the coordinator out.
+            if self.coordinator() == Some(from)
+                && let Some(answer) = self.vote(message)
+            {
+                self.send(from, Message::Vote(roster.epoch, answer));
+            }
+            return;
+        }
+        let Some(mut proposer) = self.office.proposer.take() else { return };
+        match proposer.hear(from, message, |answered| self.is_quorum(&roster, answered)) {
+            Progress::None => self.office.proposer = Some(proposer),
+            Progress::Promised => {
+                proposer.propose(|| Arc::new(self.draft().unwrap_or(Draft::new(&roster)).finish()));
+                self.office.proposer = Some(proposer);
+                self.canvass();
+            }
+            Progress::Chosen(next) => self.announce(next),
+        }
+    }
+
+    fn is_quorum(&self, roster: &Roster, voters: &BTreeSet<NodeId>) -> bool {
+        #[cfg(test)]
+        if super::tests::ANY_HALF_IS_A_QUORUM.get() {
+            return 2 * voters.len() >= roster.voters().count();
+        }
+        roster.is_quorum(|id| voters.contains(&id))
+    }
+
+    /// Tells the members of both epochs, so that those who were dropped hear of it too.
+    pub(super) fn announce(&mut self, next: Arc<Roster>) {
+        let direct =
+            self.members().chain(&next.members).filter(|member| member.launcher().is_none());
+        let others: BTreeSet<NodeId> =
+            direct.map(|member| member.id).filter(|&id| id != self.me.id).collect();
+        others.into_iter().for_each(|id| self.send(id, Message::Roster(next.clone())));
+        self.install(next);
+    }
+}

@@ -1,0 +1,114 @@
+//! The good end: ranks leave as they finish, and launchers and servers stay until all have.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use noderun_transport::NodeId;
+
+use super::message::{Beat, Message};
+use super::{Event, Membership, Output, Phase};
+
+/// A coordinating rank waits this long for the others before it hands over. Ranks mostly finish
+/// together, and a hand-over makes every one of them dial the next.
+const LINGER: Duration = Duration::from_millis(300);
+/// How long a rank waits to be let go.
+const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+
+impl Membership {
+    /// This node has done its work. A rank then leaves; a launcher stays for the others.
+    pub fn finish(&mut self) {
+        let is_rank = self.member(self.me.id).map(|me| me.rank().is_some());
+        match (is_rank, &self.phase) {
+            (Some(true), Phase::Active) => self.phase = Phase::Leaving(self.liveness.now()),
+            (Some(false), _) => drop(self.note_done([self.me.id])),
+            (None, Phase::Active) => self.phase = Phase::Left,
+            _ => {}
+        }
+        self.reconsider();
+    }
+
+    /// Returns whether that is news.
+    pub(super) fn note_done(&mut self, members: impl IntoIterator<Item = NodeId>) -> bool {
+        let known = self.done.len();
+        for id in members {
+            if !self.done.contains(&id) && self.member(id).is_some() {
+                self.done.insert(id);
+            }
+        }
+        self.has_news |= self.done.len() > known;
+        self.done.len() > known
+    }
+
+    /// Whether any rank has finished its work.
+    pub(super) fn is_closing(&self) -> bool {
+        self.roster
+            .as_ref()
+            .is_some_and(|roster| roster.closing || roster.ranks().any(|rank| self.has_left(rank)))
+    }
+
+    pub(super) fn is_waiting_to_leave(&self) -> bool {
+        matches!(self.phase, Phase::Leaving(_)) && self.done.contains(&self.me.id)
+    }
+
+    pub(super) fn hear_leave(&mut self, from: NodeId, done: BTreeSet<NodeId>) {
+        if self.is_my_child(from) {
+            self.child_leaves(from);
+            return self.send(from, Message::Farewell);
+        }
+        self.note_done(done);
+        // Whoever lets a rank go tells all the others, as it starts to watch them.
+        let answer = match self.is_coordinator()
+            || self.coordinator().is_none()
+            || self.member(from).is_none()
+        {
+            true => Message::Farewell,
+            false => Message::Beat(Beat { is_answer: true, ..self.beat_for(from) }),
+        };
+        self.send(from, answer);
+    }
+
+    pub(super) fn review_leaving(&mut self) {
+        let Some(roster) = self.roster.clone() else { return };
+        if let Phase::Leaving(since) = self.phase {
+            let waited = self.liveness.now() - since;
+            let others_are_done =
+                roster.ranks().all(|rank| rank.id == self.me.id || self.has_left(rank));
+            // A report of this rank's own must get out before it does.
+            let may_go = self.reports.is_empty()
+                && (!self.is_coordinator() || others_are_done || waited > LINGER);
+            if may_go && self.done.insert(self.me.id) {
+                self.liveness
+                    .watched()
+                    .collect::<Vec<_>>()
+                    .into_iter()
+                    .for_each(|node| self.greet(node));
+                self.update_watch();
+            }
+            if waited > FAREWELL_PATIENCE || self.is_waiting_to_leave() && self.upstream().is_none()
+            {
+                self.phase = Phase::Left;
+            }
+            return;
+        }
+        let mut workers = roster
+            .members
+            .iter()
+            .filter(|member| member.launcher().is_none() && !member.ranks().is_empty())
+            .peekable();
+        if workers.peek().is_some()
+            && workers.all(|worker| self.done.contains(&worker.id))
+            && self.reports.is_empty()
+            && self.is_coordinator()
+        {
+            self.conclude();
+        }
+    }
+
+    /// Every launcher, or every rank, has finished.
+    pub(super) fn conclude(&mut self) {
+        self.phase = Phase::Finished;
+        self.outputs.push(Output::Event(Event::Finished));
+        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
+        neighbours.into_iter().for_each(|node| self.answer_when_over(node));
+    }
+}

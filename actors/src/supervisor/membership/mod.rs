@@ -1,0 +1,553 @@
+//! Membership, as a state machine that does no I/O and reads no clock.
+//!
+//! A child talks to its launcher alone. Every other member talks to the coordinator, which is the
+//! lowest voter that it has no reason to doubt, and to all the others only while it doubts one.
+//! The coordinator gathers applications and reports of trouble, and either ends the job or has the
+//! voters choose the next roster.
+
+mod children;
+mod coordinator;
+mod joining;
+mod leaving;
+mod liveness;
+pub mod message;
+pub mod paxos;
+mod seating;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use noderun_transport::{Contact, NodeId};
+
+use self::children::Children;
+use self::coordinator::Office;
+use self::joining::Application;
+use self::liveness::Liveness;
+use self::message::{Applicant, Beat, Message, Report};
+use self::paxos::Acceptor;
+use crate::units::show_duration;
+use crate::{Failure, Loss, Member, Roster, Settings};
+
+/// How often [`Membership::tick`] is due, and heartbeats with it.
+pub const BEAT: Duration = Duration::from_millis(200);
+/// How long a fatal report waits for the coordinator to confirm it, or name an earlier cause.
+const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a node hears of its job.
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// A new epoch has begun.
+    Roster(Arc<Roster>),
+    /// For a launcher: the job has no more use for one of its ranks, whose process may still run.
+    Dropped {
+        /// The rank.
+        rank: usize,
+    },
+    /// The job has ended for this node, and this is the first cause.
+    Failed(Failure),
+    /// All ranks on all hosts have ended.
+    Finished,
+}
+
+/// What the state machine wants done.
+#[derive(Debug)]
+pub enum Output {
+    /// Send this directly, connecting first if need be.
+    Send(NodeId, Message),
+    /// Tell the node.
+    Event(Event),
+    /// Tell the user.
+    Notice(String),
+}
+
+/// What a [`Membership`] starts from.
+pub struct Start {
+    /// This node.
+    pub me: Applicant,
+    /// If it is the one to found the job: a random job id, and the time.
+    pub founder: Option<(u64, u64)>,
+    /// For the timeouts.
+    pub settings: Settings,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Active,
+    /// Waits to be let go, since the given time.
+    Leaving(Duration),
+    Left,
+    Finished,
+    /// With whether the whole job ends, or this node alone.
+    Failed(Report, bool),
+}
+
+/// One node's view of its job's membership.
+pub struct Membership {
+    me: Applicant,
+    settings: Settings,
+    phase: Phase,
+    roster: Option<Arc<Roster>>,
+    liveness: Liveness,
+    /// Members that have finished their work. A rank then leaves, and a launcher stays to the end.
+    done: BTreeSet<NodeId>,
+    /// Trouble that no roster or verdict has settled yet, each with when it was first known here.
+    reports: Vec<(Report, Duration)>,
+    /// Since when a member that the job needs has been in doubt.
+    troubled_since: Option<Duration>,
+    /// What the upstream last said: who coordinates, and what waiting ranks wait for.
+    told: (Option<NodeId>, Option<String>),
+    application: Application,
+    children: Children,
+    office: Office,
+    acceptor: Acceptor,
+    /// The upstream should hear from this node now, not at the next beat.
+    has_news: bool,
+    outputs: Vec<Output>,
+}
+
+impl Membership {
+    /// A node that is about to found a job or apply to one.
+    pub fn new(start: Start) -> Self {
+        let mut membership = Self {
+            liveness: Liveness::new(start.settings.silence_timeout()),
+            office: Office::new(start.founder),
+            me: start.me,
+            settings: start.settings,
+            phase: Phase::Active,
+            roster: None,
+            done: BTreeSet::new(),
+            reports: Vec::new(),
+            troubled_since: None,
+            told: (None, None),
+            application: Application::default(),
+            children: Children::default(),
+            acceptor: Acceptor::default(),
+            has_news: false,
+            outputs: Vec::new(),
+        };
+        membership.reconsider();
+        membership
+    }
+
+    /// Takes what has to be done.
+    pub fn outputs(&mut self) -> Vec<Output> {
+        std::mem::take(&mut self.outputs)
+    }
+
+    /// The latest roster that holds this node.
+    pub fn roster(&self) -> Option<&Arc<Roster>> {
+        self.roster.as_ref()
+    }
+
+    /// Members known to have finished, or to have caused the job's end.
+    pub fn absentees(&self) -> BTreeSet<NodeId> {
+        let mut absent: BTreeSet<_> =
+            self.members().filter(|member| self.has_left(member)).map(|member| member.id).collect();
+        if let Phase::Failed(
+            Report { culprits, failure: Failure::Exited { .. } | Failure::Lost { .. } },
+            _,
+        ) = &self.phase
+        {
+            let lost = |member: &&Member| {
+                culprits.contains(&member.id)
+                    || member.launcher().is_some_and(|id| culprits.contains(&id))
+            };
+            absent.extend(self.members().filter(lost).map(|member| member.id));
+        }
+        absent
+    }
+
+    /// Whether this node has nothing left to wait for.
+    pub fn is_over(&self) -> bool {
+        !matches!(self.phase, Phase::Active | Phase::Leaving(_))
+    }
+
+    /// Where to dial `node`, if this node may.
+    pub fn contact_of(&self, node: NodeId) -> Option<Arc<Contact>> {
+        let member =
+            self.member(node).filter(|member| member.launcher().is_none() && !self.is_child());
+        member.map(|member| member.contact.clone()).or_else(|| self.application.contact_of(node))
+    }
+
+    /// The coordinator, as far as this node knows.
+    pub fn coordinator(&self) -> Option<NodeId> {
+        if self.is_child() {
+            return self.told.0;
+        }
+        let voters = self.roster.as_ref()?.voters();
+        voters
+            .filter(|voter| !self.has_left(voter))
+            .map(|voter| voter.id)
+            .find(|&id| self.liveness.suspicion(id).is_none())
+    }
+
+    /// Whom this node reports to.
+    pub fn upstream(&self) -> Option<NodeId> {
+        let launcher = self.member(self.me.id).and_then(Member::launcher);
+        launcher.or_else(|| self.coordinator()).filter(|&id| id != self.me.id)
+    }
+
+    /// Advances the clock, and repeats whatever is unanswered. Due every [`BEAT`].
+    pub fn tick(&mut self, elapsed: Duration) {
+        self.liveness.advance(elapsed);
+        if self.is_over() {
+            return;
+        }
+        self.reconsider();
+        self.liveness.watched().collect::<Vec<_>>().into_iter().for_each(|node| self.greet(node));
+        self.repeat_application();
+        self.canvass();
+    }
+
+    /// A connection to `node` has been made, so what was sent before it may have been lost.
+    pub fn connected(&mut self, node: NodeId) {
+        match &self.phase {
+            Phase::Active if self.roster.is_none() => self.apply_to(node, None),
+            Phase::Active | Phase::Leaving(_) => {
+                self.greet(node);
+                self.canvass();
+            }
+            _ => self.answer_when_over(node),
+        }
+    }
+
+    /// The process of `node` is known to have ended.
+    pub fn gone(&mut self, node: NodeId) {
+        self.liveness.note_gone(node);
+        self.reconsider();
+    }
+
+    /// Something has gone wrong, as seen from this node.
+    pub fn report(&mut self, report: Report) {
+        self.add_report(report);
+        self.reconsider();
+    }
+
+    /// Handles a message.
+    pub fn receive(&mut self, from: NodeId, message: Message) {
+        if self.is_over() {
+            if matches!(
+                message,
+                Message::Apply(_)
+                    | Message::Leave(_)
+                    | Message::Beat(Beat { is_answer: false, .. })
+            ) {
+                self.answer_when_over(from);
+            }
+            return;
+        }
+        let mut changed = self.liveness.heard(from);
+        match message {
+            Message::Beat(beat) => changed |= self.hear_beat(from, beat),
+            other => {
+                self.hear(from, other);
+                changed = true;
+            }
+        }
+        if changed {
+            self.reconsider();
+        }
+    }
+
+    fn hear(&mut self, from: NodeId, message: Message) {
+        match message {
+            Message::Apply(applicant) if applicant.id == from => self.hear_application(applicant),
+            Message::Roster(roster) => self.install(roster),
+            Message::Vote(epoch, vote) if self.is_current(from, epoch) => {
+                self.hear_vote(from, vote)
+            }
+            Message::Leave(done) => self.hear_leave(from, done),
+            Message::Farewell if matches!(self.phase, Phase::Leaving(_)) => {
+                self.phase = Phase::Left
+            }
+            Message::Abort(report) if self.roster.is_none() || self.member(from).is_some() => {
+                self.end(report, true)
+            }
+            Message::Over if self.roster.is_none() || self.member(from).is_some() => {
+                self.conclude()
+            }
+            answer if self.roster.is_none() => self.hear_answer(from, answer),
+            _ => {}
+        }
+    }
+
+    /// Returns whether the beat brought anything new.
+    fn hear_beat(&mut self, from: NodeId, beat: Beat) -> bool {
+        if !self.is_current(from, beat.epoch) {
+            return false;
+        }
+        if !beat.is_answer && !self.liveness.is_watched(from) {
+            self.send(from, Message::Beat(Beat { is_answer: true, ..self.beat_for(from) }));
+        }
+        if Some(from) == self.upstream() {
+            self.told = (beat.coordinator, beat.missing);
+        }
+        let mut changed =
+            self.note_done(beat.done) | self.office.note_outsiders(from, beat.outsiders);
+        if self.is_coordinator() || self.is_my_child(from) {
+            for report in beat.reports {
+                changed |= self.add_report(report);
+            }
+        }
+        changed
+    }
+
+    /// Whether `from` is a member in this node's epoch. If not, whichever is behind catches up.
+    fn is_current(&mut self, from: NodeId, epoch: u64) -> bool {
+        match &self.roster {
+            None => self.apply_to(from, None),
+            Some(roster) if epoch < roster.epoch => {
+                self.send(from, Message::Roster(roster.clone()))
+            }
+            Some(roster) if epoch > roster.epoch => {
+                self.send(from, Message::Beat(self.beat_for(from)))
+            }
+            Some(roster) => return roster.member(from).is_some(),
+        }
+        false
+    }
+
+    /// Says to `node` what this node's state calls for.
+    fn greet(&mut self, node: NodeId) {
+        if self.is_over() || self.member(node).is_none() {
+            return;
+        }
+        let message = match self.is_waiting_to_leave() {
+            true => Message::Leave(self.done.clone()),
+            false => Message::Beat(self.beat_for(node)),
+        };
+        self.send(node, message);
+    }
+
+    fn beat_for(&self, node: NodeId) -> Beat {
+        let mut beat = Beat {
+            epoch: self.roster.as_ref().map_or(0, |roster| roster.epoch),
+            done: self.done.clone(),
+            coordinator: self.coordinator(),
+            missing: self.missing(),
+            ..Beat::default()
+        };
+        if Some(node) == self.upstream() {
+            beat.reports = self.reports.iter().map(|(report, _)| report.clone()).collect();
+            beat.outsiders = self.children.outsiders.clone();
+        }
+        beat
+    }
+
+    /// Draws the conclusions from whatever has changed.
+    fn reconsider(&mut self) {
+        if self.is_over() {
+            return;
+        }
+        self.update_watch();
+        if self.roster.is_none() {
+            self.reconsider_joining();
+        }
+        if self.roster.is_some() {
+            self.review_children();
+            self.review_leaving();
+            self.review_neighbours();
+            self.coordinate();
+        }
+        let now = self.liveness.now();
+        let overdue = |(report, since): &&(Report, Duration)| {
+            self.is_fatal(report) && (self.upstream().is_none() || now - *since > VERDICT_PATIENCE)
+        };
+        if let Some((report, _)) = self.reports.iter().find(overdue) {
+            self.end(report.clone(), true);
+        }
+        if std::mem::take(&mut self.has_news)
+            && let Some(upstream) = self.upstream()
+        {
+            self.greet(upstream);
+        }
+    }
+
+    fn update_watch(&mut self) {
+        let upstream_before = self.upstream();
+        let mut nodes: BTreeSet<NodeId> =
+            self.office.applicants().chain(self.children.joining()).collect();
+        nodes.extend(upstream_before.or(self.application.launcher()));
+        let watch_all = self.is_coordinator() || self.doubted_voter().is_some();
+        let is_neighbour = |member: &&Member| match member.launcher() {
+            Some(launcher) => launcher == self.me.id && !self.children.is_leaving(member.id),
+            None => watch_all && member.id != self.me.id,
+        };
+        nodes.extend(
+            self.members()
+                .filter(is_neighbour)
+                .filter(|member| !self.has_left(member))
+                .map(|member| member.id),
+        );
+        let fresh: Vec<NodeId> =
+            nodes.iter().copied().filter(|&node| !self.liveness.is_watched(node)).collect();
+        self.liveness.watch(nodes);
+        self.has_news |= self.upstream() != self.office.last_upstream;
+        self.office.last_upstream = self.upstream();
+        fresh.into_iter().for_each(|node| self.greet(node));
+    }
+
+    /// The voter that should coordinate, if this node has lost it.
+    fn doubted_voter(&self) -> Option<(&Member, Loss)> {
+        let lowest = self.roster.as_ref()?.voters().find(|voter| !self.has_left(voter))?;
+        Some((lowest, self.liveness.suspicion(lowest.id).filter(|_| !self.is_child())?))
+    }
+
+    /// Stops this node if it is on the wrong side of a failure.
+    fn review_neighbours(&mut self) {
+        let Some(roster) = self.roster.clone().filter(|_| matches!(self.phase, Phase::Active))
+        else {
+            return;
+        };
+        let launcher = self.upstream().filter(|_| self.is_child()).and_then(|id| roster.member(id));
+        let lost_launcher =
+            launcher.and_then(|launcher| Some((launcher, self.liveness.suspicion(launcher.id)?)));
+        if let Some((member, how)) =
+            lost_launcher.or(self.doubted_voter().filter(|_| !self.is_elastic()))
+        {
+            return self.end(lost(member, how), false);
+        }
+        let doubted: Vec<&Member> = roster
+            .voters()
+            .filter(|voter| self.has_left(voter) || self.liveness.suspicion(voter.id).is_some())
+            .collect();
+        let suspected = doubted.iter().any(|voter| !self.has_left(voter));
+        if !self.is_elastic() || self.is_child() || !suspected && self.reports.is_empty() {
+            self.troubled_since = None;
+            return;
+        }
+        let has_quorum = roster.is_quorum(|id| doubted.iter().all(|voter| voter.id != id));
+        let timeout = self.settings.silence_timeout();
+        // With a quorum in sight, the wait covers an election in which several voters are missed.
+        let patience = if has_quorum { 6 * timeout + 10 * VERDICT_PATIENCE } else { 2 * timeout };
+        let waited = self.liveness.now() - *self.troubled_since.get_or_insert(self.liveness.now());
+        if waited > patience {
+            let how = format!(
+                "could not be reached for {}, which leaves this side of the job without a majority; it stops so that two sides never both go on",
+                show_duration(waited)
+            );
+            let who = doubted.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
+            let who = if who.is_empty() { "the coordinator".into() } else { who };
+            let ranks = doubted.iter().flat_map(|voter| voter.ranks()).collect();
+            self.end(
+                Report {
+                    culprits: Vec::new(),
+                    failure: Failure::Lost { who, ranks, how: Loss::Other(how) },
+                },
+                false,
+            );
+        }
+    }
+
+    /// Moves to a later epoch of this job, and passes it on.
+    fn install(&mut self, roster: Arc<Roster>) {
+        let is_later = |known: &Arc<Roster>| known.job == roster.job && known.epoch < roster.epoch;
+        if !self.roster.as_ref().is_none_or(is_later) {
+            return;
+        }
+        if roster.member(self.me.id).is_none() {
+            if let Some(me) = self.member(self.me.id) {
+                let how = "was dropped from the job, which went on without it: it had been frozen, cut off or late".into();
+                self.end(lost(me, Loss::Other(how)), false);
+            }
+            return;
+        }
+        let before = self.roster.replace(roster.clone());
+        let is_member = |id: NodeId| roster.member(id).is_some();
+        self.done.retain(|&id| is_member(id));
+        self.reports.retain(|(report, _)| {
+            report.culprits.is_empty() || report.culprits.iter().all(|&id| is_member(id))
+        });
+        self.liveness.forget_gone(is_member);
+        self.acceptor = Acceptor::default();
+        self.troubled_since = None;
+        self.office.begin_epoch(&roster);
+        self.outputs.push(Output::Event(Event::Roster(roster.clone())));
+        self.pass_to_children(before.as_deref(), &roster);
+        self.has_news = true;
+        self.update_watch();
+    }
+
+    /// Returns whether the report is new.
+    fn add_report(&mut self, report: Report) -> bool {
+        let is_known = |(known, _): &(Report, Duration)| known.culprits == report.culprits;
+        let is_stale =
+            self.is_elastic() && !report.culprits.iter().all(|&id| self.member(id).is_some());
+        let is_new = !is_stale && !self.reports.iter().any(is_known);
+        if is_new {
+            self.reports.push((report, self.liveness.now()));
+            self.has_news = true;
+        }
+        is_new
+    }
+
+    fn is_fatal(&self, report: &Report) -> bool {
+        report.culprits.is_empty() || !self.is_elastic()
+    }
+
+    /// Ends the job, or with `for_all` unset only this node and its children.
+    fn end(&mut self, report: Report, for_all: bool) {
+        if self.is_over() {
+            return;
+        }
+        self.outputs.push(Output::Event(Event::Failed(report.failure.clone())));
+        self.phase = Phase::Failed(report, for_all);
+        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
+        neighbours.into_iter().for_each(|node| self.answer_when_over(node));
+    }
+
+    fn answer_when_over(&mut self, node: NodeId) {
+        let is_child = self.is_my_child(node) || self.children.joining().any(|id| id == node);
+        let message = match &self.phase {
+            Phase::Failed(report, for_all) if *for_all || is_child => {
+                Message::Abort(report.clone())
+            }
+            Phase::Finished => Message::Over,
+            _ => return,
+        };
+        self.send(node, message);
+    }
+
+    fn send(&mut self, to: NodeId, message: Message) {
+        self.outputs.push(Output::Send(to, message));
+    }
+
+    fn members(&self) -> impl Iterator<Item = &Member> {
+        self.roster.iter().flat_map(|roster| &roster.members)
+    }
+
+    fn member(&self, id: NodeId) -> Option<&Member> {
+        self.roster.as_ref()?.member(id)
+    }
+
+    fn has_left(&self, member: &Member) -> bool {
+        member.rank().is_some() && self.done.contains(&member.id)
+    }
+
+    fn is_elastic(&self) -> bool {
+        self.roster.as_ref().is_some_and(|roster| roster.min_world_size.is_some())
+    }
+
+    fn is_child(&self) -> bool {
+        matches!(self.me.claim, message::Claim::Child { .. })
+    }
+
+    fn is_my_child(&self, id: NodeId) -> bool {
+        self.member(id).and_then(Member::launcher) == Some(self.me.id)
+    }
+
+    fn is_coordinator(&self) -> bool {
+        !self.is_child() && self.coordinator() == Some(self.me.id)
+    }
+}
+
+/// A report that `member` is lost.
+pub fn lost(member: &Member, how: Loss) -> Report {
+    let failure = Failure::Lost { who: member.to_string(), ranks: member.ranks().collect(), how };
+    Report { culprits: vec![member.id], failure }
+}
+
+type Waiting = BTreeMap<NodeId, (Applicant, Duration)>;

@@ -1,0 +1,299 @@
+//! Who gets which place: the first roster, and each one after it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use noderun_transport::NodeId;
+
+use super::message::{Applicant, Claim, Terms};
+use crate::roster::show_numbers;
+use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, show_ranks};
+
+impl Terms {
+    /// Why a node that was started with these terms cannot take this place in any job.
+    pub fn fault(&self, claim: Claim) -> Option<String> {
+        let slots = if let Claim::Launcher { slots, .. } = claim { slots } else { None };
+        let counts = [
+            ("the world size", self.world_size),
+            ("--nnodes", self.nnodes),
+            ("--nproc-per-node", slots),
+            ("--min-world-size", self.min_world_size),
+        ];
+        for (name, count) in counts {
+            if let Some(count) = count.filter(|count| !(1..=MAX_WORLD_SIZE).contains(count)) {
+                return Some(format!("{name} is {count}; it must be from 1 to {MAX_WORLD_SIZE}"));
+            }
+        }
+        if self.servers > MAX_SERVERS {
+            return Some(format!(
+                "--servers is {}; it must be at most {MAX_SERVERS}",
+                self.servers
+            ));
+        }
+        let (name, number, count) = match claim {
+            Claim::Rank { rank } => ("rank", rank, self.world_size?),
+            Claim::Launcher { node_rank, .. } => ("node rank", node_rank?, self.nnodes?),
+            _ => return None,
+        };
+        // An elastic job takes newcomers beyond its founders.
+        let count = if self.min_world_size.is_some() { MAX_WORLD_SIZE } else { count };
+        (number >= count)
+            .then(|| format!("{name} {number} is out of range; it must be below {count}"))
+    }
+
+    /// Why a node with the terms `theirs` cannot join a job with these.
+    pub(super) fn conflict(&self, theirs: &Self, founded: bool) -> Option<String> {
+        let show = |count: Option<usize>| count.map_or("none".into(), |count| count.to_string());
+        let may_grow = founded
+            && self.min_world_size.is_some()
+            && self.nnodes.is_some() == theirs.nnodes.is_some();
+        let sized = |terms: &Self| show(terms.world_size.or(self.world_size).or(theirs.world_size));
+        let fields = [
+            ("--nnodes", show(self.nnodes), show(theirs.nnodes), may_grow),
+            ("world size", sized(self), sized(theirs), may_grow),
+            ("--servers", self.servers.to_string(), theirs.servers.to_string(), founded),
+            ("--min-world-size", show(self.min_world_size), show(theirs.min_world_size), false),
+            ("--transport", self.transport.to_string(), theirs.transport.to_string(), false),
+        ];
+        let (name, ours, theirs, _) =
+            fields.into_iter().find(|(_, ours, theirs, free)| ours != theirs && !free)?;
+        Some(format!(
+            "the job has {name} {ours}, and this node {theirs}; start all with the same options"
+        ))
+    }
+}
+
+/// Why a job cannot be founded.
+pub(super) enum Unfounded {
+    /// These have yet to come.
+    Missing(String),
+    /// The options contradict each other.
+    Impossible(String),
+}
+
+/// The first roster, once a full set has applied. The founder comes first in `applicants`, and no
+/// two of them clash.
+pub(super) fn found(
+    terms: &Terms,
+    applicants: &[&Applicant],
+    job: u64,
+    unix_s: u64,
+) -> Result<Roster, Unfounded> {
+    let world_size = terms
+        .world_size
+        .or_else(|| applicants.iter().find_map(|applicant| applicant.terms.as_ref()?.world_size));
+    let (noun, wanted) =
+        terms.nnodes.map_or(("rank", world_size.unwrap_or(1)), |hosts| ("node rank", hosts));
+    let mut places: Vec<Option<&Applicant>> = vec![None; wanted];
+    let (mut members, mut unnumbered) = (Vec::new(), Vec::new());
+    for &applicant in applicants {
+        match applicant.claim {
+            Claim::Launcher { node_rank: Some(number), .. } | Claim::Rank { rank: number } => {
+                if let Some(place) = places.get_mut(number) {
+                    *place = Some(applicant);
+                }
+            }
+            Claim::Launcher { node_rank: None, .. } => unnumbered.push(applicant),
+            Claim::Server { schedules, sums } => {
+                members.push(applicant.as_member(Role::Server { schedules, sums }))
+            }
+            Claim::Child { .. } => {}
+        }
+    }
+    for (place, applicant) in places.iter_mut().filter(|place| place.is_none()).zip(unnumbered) {
+        *place = Some(applicant);
+    }
+    let absent: Vec<usize> = (0..wanted).filter(|&number| places[number].is_none()).collect();
+    if !absent.is_empty() {
+        let (present, kind) =
+            (wanted - absent.len(), if terms.nnodes.is_some() { "hosts" } else { "ranks" });
+        let missing = show_numbers(noun, absent);
+        return Err(Unfounded::Missing(format!(
+            "{present} of {wanted} {kind} joined; missing: {missing}"
+        )));
+    }
+    let servers = members
+        .iter()
+        .filter(|member| matches!(member.role, Role::Server { sums: true, .. }))
+        .count();
+    if servers < terms.servers {
+        return Err(Unfounded::Missing(format!("{servers} of {} servers joined", terms.servers)));
+    }
+
+    let places: Vec<&Applicant> = places.into_iter().flatten().collect();
+    let mut seats = BTreeMap::new();
+    if terms.nnodes.is_some() {
+        let slots: Vec<_> = places.iter().map(|applicant| slots_of(applicant)).collect();
+        seats = spread(world_size, &slots)
+            .map_err(Unfounded::Impossible)?
+            .into_iter()
+            .enumerate()
+            .collect();
+    }
+    members.extend(places.iter().enumerate().map(|(number, applicant)| {
+        applicant.as_member(match seats.get(&number) {
+            Some(ranks) => Role::Launcher { node_rank: number, ranks: Range::clone(ranks) },
+            None => Role::Rank { rank: number, launcher: None },
+        })
+    }));
+    members.sort_by_key(Member::order);
+    let world_size = seats.values().last().map_or(wanted, |ranks| ranks.end);
+    if let Some(least) = terms.min_world_size.filter(|&least| least > world_size) {
+        return Err(Unfounded::Impossible(format!(
+            "--min-world-size {least} is above the world size, {world_size}"
+        )));
+    }
+    let ready = terms.nnodes.is_none();
+    Ok(Roster {
+        job,
+        founded_unix_s: unix_s,
+        epoch: 1,
+        generation: ready.into(),
+        ready,
+        closing: false,
+        world_size,
+        min_world_size: terms.min_world_size,
+        seats,
+        members,
+        losses: Vec::new(),
+    })
+}
+
+fn slots_of(applicant: &Applicant) -> Option<usize> {
+    match applicant.claim {
+        Claim::Launcher { slots, .. } => slots,
+        _ => None,
+    }
+}
+
+/// Each host's ranks. Hosts that name no count share the rest evenly, the first ones getting more.
+fn spread(world_size: Option<usize>, slots: &[Option<usize>]) -> Result<Vec<Range<usize>>, String> {
+    let named: usize = slots.iter().flatten().sum();
+    let open = slots.iter().filter(|slots| slots.is_none()).count();
+    let total = world_size.unwrap_or(named + open);
+    if total < named + open || open == 0 && total != named {
+        let least = if open > 0 { "at least " } else { "" };
+        return Err(format!(
+            "--world-size is {total}, but the {} hosts run {least}{} ranks; change it, --nnodes or --nproc-per-node",
+            slots.len(),
+            named + open
+        ));
+    }
+    if total > MAX_WORLD_SIZE {
+        return Err(format!("the hosts run {total} ranks, and a job may have {MAX_WORLD_SIZE}"));
+    }
+    let mut shares = (0..open).map(|index| (total - named + open - 1 - index) / open);
+    let mut next = 0;
+    let seat = |slots: &Option<usize>| {
+        let start = next;
+        next += slots.or_else(|| shares.next()).unwrap_or(0);
+        start..next
+    };
+    Ok(slots.iter().map(seat).collect())
+}
+
+/// The roster after `roster`, as it is put together.
+pub(super) struct Draft<'a> {
+    before: &'a Roster,
+    next: Roster,
+}
+
+impl<'a> Draft<'a> {
+    pub fn new(before: &'a Roster) -> Self {
+        Self {
+            before,
+            next: Roster { epoch: before.epoch + 1, losses: Vec::new(), ..before.clone() },
+        }
+    }
+
+    pub fn roster(&self) -> &Roster {
+        &self.next
+    }
+
+    /// Removes a member, and with a launcher its ranks.
+    pub fn remove(&mut self, id: NodeId, why: Option<String>) {
+        let count = self.next.members.len();
+        self.next.members.retain(|member| member.id != id && member.launcher() != Some(id));
+        if self.next.members.len() < count {
+            self.next.losses.extend(why);
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.next.closing = true;
+    }
+
+    /// Adds an applicant if its place is free. `launcher` is the one that vouches for a child.
+    pub fn admit(&mut self, applicant: &Applicant, launcher: Option<NodeId>) {
+        let roster = &mut self.next;
+        let taken = |member: &Member| {
+            member.id == applicant.id || Claim::of(member).clashes_with(applicant.claim)
+        };
+        if roster.members.iter().any(taken) {
+            return;
+        }
+        let role = match applicant.claim {
+            Claim::Rank { rank } | Claim::Child { rank } => Role::Rank { rank, launcher },
+            Claim::Server { schedules, sums } => Role::Server { schedules, sums },
+            Claim::Launcher { node_rank, slots } => {
+                let is_vacant = |&number: &usize| {
+                    roster.launchers().all(|launcher| launcher.order().1 != number as u64)
+                };
+                let node_rank = node_rank.or_else(|| (0..).find(is_vacant)).unwrap_or(0);
+                let count = slots.or(roster.seats.values().next().map(Range::len)).unwrap_or(1);
+                let fresh = roster.world_size..roster.world_size + count;
+                let ranks = roster.seats.get(&node_rank).cloned().unwrap_or(fresh);
+                if ranks.end > MAX_WORLD_SIZE {
+                    return;
+                }
+                roster.seats.insert(node_rank, ranks.clone());
+                Role::Launcher { node_rank, ranks }
+            }
+        };
+        let member = applicant.as_member(role);
+        roster.world_size = roster.world_size.max(member.ranks().end);
+        roster.members.push(member);
+    }
+
+    pub fn differs(&self) -> bool {
+        self.next.members != self.before.members
+    }
+
+    pub fn finish(self) -> Roster {
+        let Self { before, mut next } = self;
+        next.members.sort_by_key(Member::order);
+        let workers = |roster: &Roster| {
+            roster.ranks().chain(roster.servers()).map(|member| member.id).collect::<Vec<_>>()
+        };
+        let least = if next.closing { 1 } else { next.min_world_size.unwrap_or(next.world_size) };
+        next.ready = next.ranks().count() >= least;
+        if next.ready && (!before.ready || workers(&next) != workers(before)) {
+            next.generation += 1;
+        }
+        next
+    }
+}
+
+/// "3 of 4 ranks joined; missing: rank 2".
+pub(super) fn ranks_missing(joined: usize, absent: Vec<usize>) -> String {
+    format!("{joined} of {} ranks joined; missing: {}", joined + absent.len(), show_ranks(absent))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_are_spread_evenly_over_the_hosts_that_name_no_count() {
+        assert_eq!(spread(Some(5), &[None, None]), Ok(vec![0..3, 3..5]));
+        assert_eq!(spread(Some(7), &[None, Some(4), None]), Ok(vec![0..2, 2..6, 6..7]));
+        assert_eq!(spread(None, &[Some(2), None]), Ok(vec![0..2, 2..3]));
+    }
+
+    #[test]
+    fn counts_that_do_not_add_up_are_refused() {
+        assert!(spread(Some(1), &[None, None]).is_err());
+        assert!(spread(Some(5), &[Some(2), Some(2)]).is_err());
+        assert!(spread(None, &[Some(MAX_WORLD_SIZE), Some(1)]).is_err());
+    }
+}

@@ -1,0 +1,10 @@
+//! The supervisor: it keeps the node in its job, and the node's other actors alive.
+
+mod actor;
+pub mod membership;
+mod rendezvous;
+mod restart;
+
+pub(crate) use self::actor::{Command, Supervisor};
+pub(crate) use self::rendezvous::{Listener, meet};
+pub use self::restart::{Hosted, MAX_REBUILDS};

@@ -1,0 +1,200 @@
+//! Finds the job: which port this node listens on, and dialling until somebody answers.
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::Duration;
+
+use actix::Addr;
+use noderun_transport::DialError;
+use noderun_transport::address::{self, Binding};
+use noderun_transport::control::Switchboard;
+
+use super::membership::message::Report;
+use super::{Command, Supervisor};
+use crate::system::Shared;
+use crate::{Config, Failure, Seat};
+
+/// A short first dial finds a host 0 that starts a moment later; long ones suit slow links.
+const FIRST_PATIENCE: Duration = Duration::from_millis(400);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(3);
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// A node's control socket, and what follows from the port that it got.
+pub(crate) struct Listener {
+    pub socket: UdpSocket,
+    /// Where its other sockets may bind.
+    pub binding: Binding,
+    /// The rendezvous addresses that resolve so far.
+    pub rendezvous: Vec<SocketAddr>,
+    pub is_founder: bool,
+    /// The entries of the rendezvous list to dial.
+    pub targets: Vec<String>,
+    /// This node should have had the rendezvous port. That is an error unless a scheduler has it.
+    pub held_port: Option<String>,
+}
+
+impl Listener {
+    pub fn open(config: &Config) -> Result<Self, String> {
+        let loopbacks: Option<Vec<_>> =
+            config.rendezvous.iter().map(|entry| address::explicit_loopback(entry)).collect();
+        let only = loopbacks.map(|ips| ips.first().copied().unwrap_or_else(address::loopback));
+        let binding = Binding { only, ports: config.settings.port_range.clone() };
+        let ports: Vec<u16> =
+            config.rendezvous.iter().map(|entry| port_of(entry)).collect::<Result<_, _>>()?;
+        let resolved: Vec<_> = config
+            .rendezvous
+            .iter()
+            .map(|entry| address::resolve(entry).unwrap_or_default())
+            .collect();
+        let is_local =
+            |entry: usize| resolved[entry].iter().any(|found| address::is_local(found.ip()));
+
+        let mut targets = config.rendezvous.clone();
+        let (mut socket, mut held_port) = (None, None);
+        let leads = match config.seat {
+            Seat::Server { schedules, .. } => schedules,
+            _ if config.settings.scheduler => false,
+            Seat::Launcher { node_rank: None, .. } => targets.is_empty() || is_local(0),
+            Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
+                number == 0
+            }
+            Seat::Child { .. } => false,
+        };
+        if leads && let Some(&port) = ports.first() {
+            match binding.udp_at(port) {
+                Ok(bound) => socket = Some(bound),
+                Err(_) if matches!(config.seat, Seat::Launcher { node_rank: None, .. }) => {}
+                Err(cause) => {
+                    let reason = format!(
+                        "cannot listen on UDP port {port} for --rendezvous {}: {cause}. Choose another port, or stop what holds this one",
+                        targets[0]
+                    );
+                    if cause.kind() != io::ErrorKind::AddrInUse
+                        || matches!(config.seat, Seat::Server { .. })
+                    {
+                        return Err(reason);
+                    }
+                    held_port = Some(reason);
+                }
+            }
+        }
+        let is_founder = leads && (socket.is_some() || ports.is_empty());
+        if is_founder {
+            // Another address may hold a scheduler, or the running job that this host has fallen out of.
+            let mut entries = 0..;
+            let may_rejoin = config.settings.min_world_size.is_some();
+            targets.retain(|_| {
+                entries
+                    .next()
+                    .is_some_and(|entry| if entry == 0 { !is_local(0) } else { may_rejoin })
+            });
+            if matches!(config.seat, Seat::Server { .. }) {
+                targets.clear();
+            }
+        } else if let Seat::Child { launcher, .. } = config.seat {
+            let inside = Binding { only: Some(launcher.ip()), ports: None };
+            socket =
+                Some(inside.udp().map_err(|cause| format!("cannot open a UDP socket: {cause}"))?);
+            targets = vec![launcher.to_string()];
+        } else if config.settings.min_world_size.is_some() && !ports.is_empty() {
+            // So that a late joiner finds the job here too, should host 0 be gone.
+            let own = (1..ports.len())
+                .filter(|&entry| is_local(entry))
+                .chain([0])
+                .map(|entry| ports[entry]);
+            socket = own
+                .filter(|&port| port != ports[0] || !is_local(0))
+                .find_map(|port| binding.udp_at(port).ok());
+        }
+        if !is_founder && targets.is_empty() {
+            return Err(
+                "this node is not the first of its job, so it needs --rendezvous HOST:PORT".into(),
+            );
+        }
+        let socket = socket.map_or_else(|| binding.udp(), Ok).map_err(|cause| cause.to_string())?;
+        Ok(Self { socket, binding, rendezvous: resolved.concat(), is_founder, targets, held_port })
+    }
+}
+
+fn port_of(entry: &str) -> Result<u16, String> {
+    let port = entry
+        .rsplit_once(':')
+        .filter(|(host, _)| !host.is_empty())
+        .and_then(|(_, port)| port.parse().ok());
+    port.filter(|&port| port != 0).ok_or_else(|| {
+        format!("the rendezvous {entry:?} is not HOST:PORT with a port from 1 to 65535; write an IPv6 address in brackets")
+    })
+}
+
+/// Keeps a connection to one entry of the rendezvous list, until the node has joined.
+pub(crate) async fn meet(
+    entry: String,
+    config: Config,
+    held_port: Option<String>,
+    node: Shared,
+    supervisor: Addr<Supervisor>,
+) {
+    let board: &Switchboard = node.board();
+    let mut patience = FIRST_PATIENCE;
+    let fail =
+        |failure| supervisor.do_send(Command::Report(Report { culprits: Vec::new(), failure }));
+    while node.is_joining() {
+        let addresses = resolve(&entry).await;
+        let outcome = match &addresses {
+            Ok(addresses) => board.dial(addresses, None, patience).await,
+            Err(cause) => Err(DialError::Unreachable(vec![cause.to_string()])),
+        };
+        // Host 0 may still be winding up the attempt before this one.
+        let is_final =
+            config.attempt == 0 && config.rendezvous.first().is_none_or(|first| *first == entry);
+        match (outcome, &held_port) {
+            (Ok((peer, _)), _) if peer == board.id() => return board.hang_up(peer),
+            (Ok((peer, address)), _) => {
+                node.note_rendezvous(address);
+                supervisor.do_send(Command::Connected(peer));
+                while node.is_joining() && board.is_neighbour(peer) {
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+            (Err(_), Some(reason)) => return fail(Failure::Setup(reason.clone())),
+            (Err(DialError::WrongSecret(address)), _) if is_final => {
+                return fail(Failure::Setup(wrong_secret(address, &config)));
+            }
+            (Err(refusal @ DialError::Refused(..)), _) if is_final => {
+                return fail(Failure::Setup(format!("the rendezvous {refusal}")));
+            }
+            (Err(cause), _)
+                if is_final
+                    && addresses.is_ok_and(|addresses| {
+                        !addresses.iter().any(|&to| address::has_route(to))
+                    })
+                    && patience == LONGEST_PATIENCE =>
+            {
+                return fail(Failure::Setup(format!(
+                    "cannot reach the rendezvous: {cause}. Give --rendezvous an address of host 0 that this host has a route to"
+                )));
+            }
+            (Err(cause), _) => supervisor.do_send(Command::Unanswered(cause.to_string())),
+        }
+        tokio::time::sleep(PAUSE).await;
+        patience = (patience + PAUSE * 4).min(LONGEST_PATIENCE);
+    }
+}
+
+/// A name lookup may block, so it gets a thread.
+async fn resolve(entry: &str) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(literal) = entry.parse() {
+        return Ok(vec![literal]);
+    }
+    let entry = entry.to_owned();
+    tokio::task::spawn_blocking(move || address::resolve(&entry)).await?
+}
+
+fn wrong_secret(address: SocketAddr, config: &Config) -> String {
+    format!(
+        "the job at {address} has another secret than this node, which took its own from {}. Copy \
+         host 0's ~/.config/noderun/secret to the same place here, or set NODERUN_SECRET to the \
+         same 64 hex digits on every host",
+        config.secret.origin()
+    )
+}

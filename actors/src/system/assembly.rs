@@ -1,0 +1,244 @@
+//! The node's thread: it puts the planes and the actors together, and takes them down again.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, SystemTime};
+
+use actix::{Actor, Addr, AsyncContext, Context, Handler};
+use noderun_transport::control::{Channel, Event, Switchboard};
+use noderun_transport::{Contact, Fabric, FabricConfig, Identity, address, random_u64};
+use tokio::sync::oneshot;
+
+use super::Shared;
+use crate::supervisor::membership::message::{Applicant, Claim, Report, Terms};
+use crate::supervisor::membership::{Membership, Start};
+use crate::supervisor::{Command, Hosted, Listener, Supervisor, meet};
+use crate::{Config, Failure, Post, Remote, Seat};
+
+/// How long the last messages get to arrive.
+const GOODBYE_PATIENCE: Duration = Duration::from_millis(300);
+
+/// Where a node's actors are installed.
+pub struct Host {
+    shared: Shared,
+    supervisor: Addr<Supervisor>,
+    name: String,
+    parts: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
+}
+
+impl Host {
+    /// The node.
+    pub fn node(&self) -> &Shared {
+        &self.shared
+    }
+
+    /// The node's way to other nodes' actors.
+    pub fn post(&self) -> &Post {
+        self.shared.post()
+    }
+
+    /// Starts an actor, which is rebuilt when it panics. It shares a thread with the heartbeats,
+    /// so its handlers must not block.
+    pub fn spawn<A: Actor<Context = Context<A>>>(
+        &self,
+        name: &'static str,
+        factory: impl Fn() -> A + 'static,
+    ) -> Hosted<A> {
+        let (report, node) = (self.reporter(), self.name.clone());
+        Hosted::spawn(name, factory, move |why| {
+            report(Report {
+                culprits: Vec::new(),
+                failure: Failure::Aborted(format!("{node} failed: {why}")),
+            });
+        })
+    }
+
+    /// Lets any node send `M` to `actor`.
+    pub fn serve<M: Remote, A: Actor<Context = Context<A>> + Handler<M>>(&self, actor: &Hosted<A>) {
+        self.post().serve::<M, A>(actor);
+    }
+
+    /// Keeps what must outlive a rebuilt actor, for [`System::part`](super::System::part).
+    pub fn keep<T: Any + Send + Sync>(&self, part: Arc<T>) {
+        self.parts.borrow_mut().push(part);
+    }
+
+    /// Reports trouble to the supervisor.
+    pub(crate) fn reporter(&self) -> impl Fn(Report) + Clone + use<> {
+        let supervisor = self.supervisor.clone();
+        move |report| supervisor.do_send(Command::Report(report))
+    }
+}
+
+pub(super) struct Assembled {
+    pub shared: Shared,
+    pub supervisor: Addr<Supervisor>,
+    pub address: SocketAddr,
+    pub parts: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+pub(super) fn run(
+    config: Config,
+    install: impl FnOnce(&Host),
+    assembled: &mpsc::Sender<Result<Assembled, Failure>>,
+    stopped: oneshot::Receiver<()>,
+) {
+    let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => runtime,
+        Err(cause) => {
+            return drop(
+                assembled.send(Err(Failure::Setup(format!("cannot start a runtime: {cause}")))),
+            );
+        }
+    };
+    let tasks = tokio::task::LocalSet::new();
+    tasks.block_on(&runtime, async {
+        let node = assemble(config, install);
+        let shared = node.as_ref().ok().map(|node| node.shared.clone());
+        let _ = assembled.send(node.map_err(Failure::Setup));
+        let Some(shared) = shared else { return };
+        let _ = stopped.await;
+        shared.shut_down(Failure::Aborted("this node has left the job".into()));
+        shared.fabric().stop();
+        shared.board().close(GOODBYE_PATIENCE).await;
+        shared.post().close();
+        shared.drop_subscribers();
+    });
+    drop(tasks);
+    // A name lookup that hangs must not hold up the process's exit.
+    runtime.shutdown_background();
+}
+
+fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, String> {
+    let (claim, terms) = application(&config);
+    if let Some(fault) = terms.as_ref().and_then(|terms| terms.fault(claim)) {
+        return Err(fault);
+    }
+    let listener = Listener::open(&config)?;
+    let (is_founder, targets, held_port) =
+        (listener.is_founder, listener.targets.clone(), listener.held_port.clone());
+    let (shared, events, address) =
+        open_planes(&config, listener).map_err(|cause| cause.to_string())?;
+
+    let host = nix::unistd::gethostname()
+        .map_or_else(|_| "?".into(), |name| name.to_string_lossy().into_owned());
+    let name = format!("process {} on {host}", std::process::id());
+    let me = Applicant {
+        id: shared.id(),
+        claim,
+        terms,
+        host,
+        pid: std::process::id(),
+        contact: Arc::new(shared.contact().clone()),
+    };
+    let founder = is_founder
+        .then(|| (random_u64(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())));
+    let membership = Membership::new(Start { me, founder, settings: config.settings.clone() });
+
+    let context = Context::new();
+    let supervisor: Addr<Supervisor> = context.address();
+    let life = actix::spawn(context.into_future(Supervisor::new(membership, shared.clone())));
+    let node = shared.clone();
+    // A rebuilt supervisor would have forgotten its promises.
+    actix::spawn(async move {
+        if let Err(panic) = life.await {
+            node.shut_down(Failure::Aborted(format!("this node's supervisor panicked ({panic})")));
+        }
+    });
+    actix::spawn(deliver(events, shared.clone(), supervisor.clone()));
+    for (index, entry) in targets.into_iter().enumerate() {
+        let held_port = held_port.clone().filter(|_| index == 0);
+        actix::spawn(meet(entry, config.clone(), held_port, shared.clone(), supervisor.clone()));
+    }
+
+    let host = Host { shared, supervisor, name, parts: RefCell::default() };
+    crate::install_actors(&host);
+    install(&host);
+    Ok(Assembled {
+        shared: host.shared,
+        supervisor: host.supervisor,
+        address,
+        parts: host.parts.take(),
+    })
+}
+
+fn application(config: &Config) -> (Claim, Option<Terms>) {
+    let crate::Settings { servers, min_world_size, transport, .. } = config.settings;
+    let terms =
+        |nnodes, world_size| Some(Terms { nnodes, world_size, servers, min_world_size, transport });
+    match config.seat {
+        Seat::Launcher { node_rank, nnodes, world_size, slots } => {
+            (Claim::Launcher { node_rank, slots }, terms(Some(nnodes), world_size))
+        }
+        Seat::Rank { rank, world_size } => (Claim::Rank { rank }, terms(None, Some(world_size))),
+        Seat::Child { rank, .. } => (Claim::Child { rank }, None),
+        Seat::Server { schedules, sums } => (Claim::Server { schedules, sums }, None),
+    }
+}
+
+type Events = tokio::sync::mpsc::Receiver<Event>;
+
+fn open_planes(
+    config: &Config,
+    listener: Listener,
+) -> std::io::Result<(Shared, Events, SocketAddr)> {
+    let Listener { socket, mut binding, rendezvous, .. } = listener;
+    let settings = &config.settings;
+    let control_port = socket.local_addr()?.port();
+    let inside = SocketAddr::new(binding.only.unwrap_or_else(address::loopback), control_port);
+    let ips: Vec<IpAddr> = match (binding.only, &settings.advertise) {
+        (Some(loopback), _) => vec![loopback],
+        (None, Some(name)) => match name.trim_matches(['[', ']']).parse() {
+            Ok(ip) => vec![ip],
+            Err(_) => address::resolve(&format!("{name}:0"))?.iter().map(SocketAddr::ip).collect(),
+        },
+        (None, None) => address::local_ips(settings.interface.as_deref(), &rendezvous)?,
+    };
+    let (machine, host) = address::machine_and_host();
+    let mut contact =
+        Contact { ips, control_port, machine, host, token: random_u64(), ..Contact::default() };
+
+    let identity = Identity::new(&config.secret)?;
+    let idle_timeout = (4 * settings.silence_timeout()).max(Duration::from_secs(60));
+    let job = match config.attempt {
+        0 => config.job_name.clone(),
+        attempt => format!("{} (restart {attempt})", config.job_name),
+    };
+    // A child was started by the launcher that it dials, so it cannot be in the wrong job.
+    let job = (!matches!(config.seat, Seat::Child { .. })).then_some(job);
+    let (board, events) = Switchboard::new(socket, identity.clone(), job.clone(), idle_timeout)?;
+    if job.is_some() {
+        board.listen();
+    }
+    // These have no links, so their sockets should take up no port that a firewall lets through.
+    if matches!(config.seat, Seat::Launcher { .. } | Seat::Server { sums: false, .. }) {
+        binding = address::Binding { only: Some(inside.ip()), ports: None };
+    }
+    let fabric =
+        FabricConfig { identity, transport: settings.transport, binding, rendezvous, idle_timeout };
+    let fabric = Fabric::start(fabric, board.clone(), &mut contact)?;
+    Ok((Shared::new(board, fabric, Arc::new(contact), settings.clone()), events, inside))
+}
+
+/// Hands each control message to whoever it is for.
+async fn deliver(mut events: Events, node: Shared, supervisor: Addr<Supervisor>) {
+    while let Some(event) = events.recv().await {
+        let command = match event {
+            Event::Message { from, channel: Channel::Membership, body } => {
+                Command::Received(from, body)
+            }
+            Event::Gone(peer) => Command::Gone(peer),
+            Event::Message { channel: Channel::Links, body, .. } => {
+                node.fabric().receive_signal(&body);
+                continue;
+            }
+            Event::Message { from, channel: Channel::Actors, body } => {
+                node.post().receive(from, &body);
+                continue;
+            }
+        };
+        let _ = supervisor.send(command).await;
+    }
+}

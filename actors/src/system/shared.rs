@@ -1,0 +1,205 @@
+//! What a node's threads share: its planes, and the latest that it knows of its job.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use noderun_transport::control::Switchboard;
+use noderun_transport::{Contact, Fabric, Mesh, MeshId, NodeId};
+use parking_lot::{Condvar, Mutex};
+
+use crate::supervisor::membership::{Event, Membership};
+use crate::{Failure, Member, Post, Roster, Settings};
+
+/// The latest that a node knows of its job.
+#[derive(Clone, Default)]
+pub struct View {
+    /// The latest roster, once the node has joined.
+    pub roster: Option<Arc<Roster>>,
+    /// The first cause, once the job has failed.
+    pub failure: Option<Failure>,
+    /// All ranks on all hosts have ended.
+    pub finished: bool,
+    /// The node has failed, finished or left.
+    pub is_over: bool,
+    /// The coordinator.
+    pub coordinator: Option<NodeId>,
+    /// Members that have finished, or whose loss ended the job.
+    pub absent: Arc<BTreeSet<NodeId>>,
+    /// The address at which this node reached the rendezvous, unless it founded the job.
+    pub rendezvous: Option<SocketAddr>,
+}
+
+type Subscriber = Box<dyn Fn(&Event) + Send>;
+
+/// A node, as its own actors and threads see it.
+#[derive(Clone)]
+pub struct Shared(Arc<Inner>);
+
+struct Inner {
+    board: Switchboard,
+    fabric: Fabric,
+    post: Post,
+    contact: Arc<Contact>,
+    settings: Settings,
+    view: Mutex<View>,
+    changed: Condvar,
+    /// Held while the view changes, so that a subscriber sees each event exactly once.
+    subscribers: Mutex<Vec<Subscriber>>,
+}
+
+impl Shared {
+    pub(super) fn new(
+        board: Switchboard,
+        fabric: Fabric,
+        contact: Arc<Contact>,
+        settings: Settings,
+    ) -> Self {
+        let (view, changed, subscribers) = Default::default();
+        let post = Post::new(board.clone());
+        Self(Arc::new(Inner { board, fabric, post, contact, settings, view, changed, subscribers }))
+    }
+
+    /// This node's id.
+    pub fn id(&self) -> NodeId {
+        self.0.board.id()
+    }
+
+    /// Its way to other nodes' actors.
+    pub fn post(&self) -> &Post {
+        &self.0.post
+    }
+
+    /// Its data plane.
+    pub fn fabric(&self) -> &Fabric {
+        &self.0.fabric
+    }
+
+    /// The settings that it was started with.
+    pub fn settings(&self) -> &Settings {
+        &self.0.settings
+    }
+
+    /// The latest that it knows.
+    pub fn view(&self) -> View {
+        self.0.view.lock().clone()
+    }
+
+    /// The latest roster, once it has joined.
+    pub fn roster(&self) -> Option<Arc<Roster>> {
+        self.0.view.lock().roster.clone()
+    }
+
+    /// Blocks until `probe` finds something in the view, or `deadline` passes.
+    pub fn wait_for<T>(
+        &self,
+        deadline: Instant,
+        mut probe: impl FnMut(&View) -> Option<T>,
+    ) -> Option<T> {
+        let mut view = self.0.view.lock();
+        loop {
+            let found = probe(&view);
+            if found.is_some() || self.0.changed.wait_until(&mut view, deadline).timed_out() {
+                return found;
+            }
+        }
+    }
+
+    /// Calls `subscriber` with every event from now on, after those that make up the present
+    /// state. It runs on the node's thread, so it must not block.
+    pub fn subscribe(&self, subscriber: impl Fn(&Event) + Send + 'static) {
+        let mut subscribers = self.0.subscribers.lock();
+        let View { roster, failure, finished, .. } = self.view();
+        let past = [
+            roster.map(Event::Roster),
+            failure.map(Event::Failed),
+            finished.then_some(Event::Finished),
+        ];
+        past.iter().flatten().for_each(&subscriber);
+        subscribers.push(Box::new(subscriber));
+    }
+
+    /// Byte streams to `members`, which must include this node. Of each pair, the one that comes
+    /// first opens the link when it first uses it. Nothing that happens on a mesh fails the job.
+    pub fn mesh<'a>(
+        &self,
+        id: MeshId,
+        members: impl IntoIterator<Item = &'a Member>,
+    ) -> io::Result<Mesh> {
+        let members: Vec<_> =
+            members.into_iter().map(|member| (member.id, member.contact.clone())).collect();
+        let me = members.iter().position(|&(id, _)| id == self.id());
+        Mesh::new(
+            self.fabric(),
+            id,
+            members,
+            me.ok_or_else(|| io::Error::other("this node is not in the group"))?,
+        )
+    }
+
+    pub(crate) fn board(&self) -> &Switchboard {
+        &self.0.board
+    }
+
+    pub(crate) fn contact(&self) -> &Contact {
+        &self.0.contact
+    }
+
+    pub(crate) fn is_joining(&self) -> bool {
+        let view = self.0.view.lock();
+        view.roster.is_none() && !view.is_over
+    }
+
+    pub(crate) fn note_rendezvous(&self, address: SocketAddr) {
+        self.0.view.lock().rendezvous.get_or_insert(address);
+    }
+
+    /// Brings the view up to date with the membership.
+    pub(crate) fn publish(&self, membership: &Membership, events: Vec<Event>) {
+        let absent = membership.absentees();
+        self.change(events, |view| {
+            view.coordinator = membership.coordinator();
+            view.is_over = membership.is_over();
+            if absent != *view.absent {
+                view.absent = Arc::new(absent);
+            }
+        });
+    }
+
+    /// Ends the node without its membership, which has panicked or stopped.
+    pub(super) fn shut_down(&self, failure: Failure) {
+        let events = if self.view().is_over { Vec::new() } else { vec![Event::Failed(failure)] };
+        self.change(events, |view| view.is_over = true);
+    }
+
+    pub(super) fn drop_subscribers(&self) {
+        self.0.subscribers.lock().clear();
+    }
+
+    fn change(&self, events: Vec<Event>, update: impl FnOnce(&mut View)) {
+        let subscribers = self.0.subscribers.lock();
+        let mut view = self.0.view.lock();
+        let absent_before = view.absent.clone();
+        update(&mut view);
+        let members_changed = !events.is_empty() || !Arc::ptr_eq(&absent_before, &view.absent);
+        for event in &events {
+            match event {
+                Event::Roster(roster) => view.roster = Some(roster.clone()),
+                Event::Failed(failure) => view.failure = Some(failure.clone()),
+                Event::Finished => view.finished = true,
+                Event::Dropped { .. } => {}
+            }
+        }
+        if members_changed && let Some(roster) = view.roster.clone() {
+            let absent = view.absent.clone();
+            self.post().set_gone(move |id| absent.contains(&id) || roster.member(id).is_none());
+        }
+        drop(view);
+        for event in &events {
+            subscribers.iter().for_each(|subscriber| subscriber(event));
+        }
+        self.0.changed.notify_all();
+    }
+}
