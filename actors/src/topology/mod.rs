@@ -10,6 +10,7 @@ mod claims;
 mod cpu_set;
 mod devices;
 mod drive;
+mod host_map;
 mod machine;
 mod plan;
 mod survey;
@@ -22,7 +23,8 @@ pub use affinity::{own_cpus, pin_process, pin_thread, prefer_node, preferred_nod
 pub use cpu_set::CpuSet;
 pub use devices::{Assigned, Device, Inventory, Kind};
 pub use drive::cpus_near_drive;
+pub use host_map::{HostMap, Interface};
 pub use machine::{Machine, NumaNode};
-pub use plan::{Bind, Placement, Plan, host_cpus};
+pub use plan::{Bind, HOST_CPUS, Placement, Plan, host_cpus};
 pub use survey::{Source, Survey};
 pub use variables::Variables;

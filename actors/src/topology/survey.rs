@@ -1,13 +1,13 @@
 //! One look at a host, and the plans made from it.
 
 use std::cell::OnceCell;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::claims::{Claim, Claims, Idle};
 use super::plan::{Layout, Request};
-use super::{Assigned, Bind, Inventory, Machine, Placement, Plan, Variables, affinity};
+use super::{Assigned, Bind, Inventory, Machine, Placement, Plan, Variables, affinity, cgroup};
 
 /// What to read in place of this machine. The default is this machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,7 +29,8 @@ impl Source {
 pub struct Survey {
     /// Its processors.
     pub machine: Machine,
-    pub(super) variables: Variables,
+    /// The variables that choose its devices and refine its plans.
+    pub variables: Variables,
     live: bool,
     /// Filled on first need: waking a GPU driver can take seconds.
     inventory: OnceCell<Inventory>,
@@ -91,25 +92,16 @@ impl Survey {
         if !self.live {
             return self.preview(bind, ranks);
         }
-        // Within one node all devices are equally near, and need not be looked for.
-        let machine = &self.machine;
-        let one_node = machine.nodes.is_empty() || machine.node_of(&machine.allowed).is_some();
-        if !one_node && matches!(bind, Bind::Auto | Bind::Core | Bind::Numa) {
-            self.inventory();
-        }
         let mut claims = Claims::default();
         // A quota is the mark of a container, whose neighbours' claims are in other namespaces.
-        let unseen_neighbours = machine.quota.is_some();
-        let (mut places, mut warning) = self.place(bind, ranks, unseen_neighbours, &mut claims)?;
-        if let Some(refusal) = self.drop_what_is_forbidden(bind, &mut places)? {
-            warning = join(warning, refusal);
-        }
-        Ok(Plan {
-            ranks: places,
-            warning,
-            host_cpus: Some(machine.allowed.clone()),
-            _claims: claims,
-        })
+        let plan = self.permitted_plan(bind, ranks, self.machine.quota.is_some(), &mut claims)?;
+        Ok(Plan { _claims: claims, ..plan })
+    }
+
+    /// The plan that ranks without a launcher each reach alone. It claims nothing, since they could
+    /// not tell each other's claims from another job's.
+    pub fn plan_alone(&self, bind: &Bind, ranks: usize) -> Result<Plan, String> {
+        self.permitted_plan(bind, ranks, true, &mut Idle)
     }
 
     /// The plan that an idle host would give. It claims nothing, and applying it does nothing.
@@ -119,7 +111,35 @@ impl Survey {
         Ok(Plan { ranks, warning, host_cpus: None, _claims: Claims::default() })
     }
 
-    pub(super) fn place(
+    /// Whether this process's mask is narrower than its cpuset: somebody has already bound it.
+    pub fn is_bound(&self) -> bool {
+        let Machine { cpus, allowed, .. } = &self.machine;
+        let cpuset = cgroup::cpus(Path::new("/"));
+        !cpuset.map_or(cpus.clone(), |cpuset| cpuset.within(cpus)).is_subset(allowed)
+    }
+
+    fn permitted_plan(
+        &self,
+        bind: &Bind,
+        ranks: usize,
+        unseen_neighbours: bool,
+        claims: &mut dyn Claim,
+    ) -> Result<Plan, String> {
+        // Within one node all devices are equally near, and need not be looked for.
+        let machine = &self.machine;
+        let one_node = machine.nodes.is_empty() || machine.node_of(&machine.allowed).is_some();
+        if !one_node && matches!(bind, Bind::Auto | Bind::Core | Bind::Numa) {
+            self.inventory();
+        }
+        let (mut ranks, mut warning) = self.place(bind, ranks, unseen_neighbours, claims)?;
+        if let Some(refusal) = self.drop_what_is_forbidden(bind, &mut ranks)? {
+            warning = join(warning, refusal);
+        }
+        let host_cpus = Some(machine.allowed.clone());
+        Ok(Plan { ranks, warning, host_cpus, _claims: Claims::default() })
+    }
+
+    fn place(
         &self,
         bind: &Bind,
         ranks: usize,

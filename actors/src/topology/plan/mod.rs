@@ -19,7 +19,7 @@ pub use bind::Bind;
 pub(super) use layout::{Layout, Request};
 
 /// Tells a rank which CPUs its launcher had to share out.
-pub(super) const HOST_CPUS: &str = "NODERUN_HOST_CPUS";
+pub const HOST_CPUS: &str = "NODERUN_HOST_CPUS";
 /// How many ranks a summary names.
 const SUMMARY_RANKS: usize = 8;
 
