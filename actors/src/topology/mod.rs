@@ -4,6 +4,7 @@
 //! readers take a root folder and the planners are pure functions, so both also work on a snapshot
 //! of another machine. Only `affinity` and `claims` change anything.
 
+mod actor;
 mod affinity;
 mod cgroup;
 mod claims;
@@ -19,6 +20,8 @@ mod sysfs;
 mod testing;
 mod variables;
 
+pub use actor::Describe;
+pub(crate) use actor::install;
 pub use affinity::{own_cpus, pin_process, pin_thread, prefer_node, preferred_node};
 pub use cpu_set::CpuSet;
 pub use devices::{Assigned, Device, Inventory, Kind};

@@ -1,0 +1,60 @@
+//! The topology actor, which describes its host to any member that asks.
+
+use std::time::Duration;
+
+use actix::{Actor, Context, Handler, Message, ResponseFuture};
+use serde::{Deserialize, Serialize};
+
+use super::{Bind, HostMap, Source};
+use crate::{Host, MAX_WORLD_SIZE, Remote};
+
+/// Asks for a node's host. Ask a launcher: a pinned rank sees only its share of the CPUs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Describe {
+    /// What stands in for the host, if anything.
+    pub source: Source,
+    /// How its ranks are pinned.
+    pub bind: Bind,
+    /// How many they are.
+    pub ranks: usize,
+}
+
+impl Describe {
+    /// How long to wait for the answer: more than every driver and tool may take, together.
+    pub const PATIENCE: Duration = Duration::from_secs(60);
+}
+
+impl Message for Describe {
+    type Result = Result<HostMap, String>;
+}
+
+impl Remote for Describe {
+    const NAME: &'static str = "topology.describe";
+    type Reply = Self::Result;
+}
+
+/// It keeps nothing between requests, since CPUs and devices can come and go.
+struct Topology;
+
+impl Actor for Topology {
+    type Context = Context<Self>;
+}
+
+impl Handler<Describe> for Topology {
+    type Result = ResponseFuture<Result<HostMap, String>>;
+
+    fn handle(&mut self, request: Describe, _: &mut Context<Self>) -> Self::Result {
+        let Describe { source, bind, ranks } = request;
+        Box::pin(async move {
+            if ranks > MAX_WORLD_SIZE {
+                return Err(format!("{ranks} ranks pass the limit of {MAX_WORLD_SIZE}"));
+            }
+            let drawing = tokio::task::spawn_blocking(move || HostMap::draw(&source, &bind, ranks));
+            drawing.await.map_err(|cause| cause.to_string())?
+        })
+    }
+}
+
+pub(crate) fn install(host: &Host) {
+    host.serve::<Describe, _>(&host.spawn("topology", || Topology));
+}
