@@ -1,39 +1,71 @@
-//! The `noderun` program.
+//! The `noderun` program: a launcher, the built-in jobs that it runs as ranks, and a few tools.
 
 mod bench;
+mod cli;
 mod compare;
 mod fedavg;
 mod iobench;
 mod launch;
+mod logging;
 mod output;
 mod profile;
 mod serve;
 mod status;
 mod topology;
 
-use clap::Parser;
+use std::process::ExitCode;
 
-#[derive(Parser)]
-enum Command {
-    Fedavg(fedavg::Args),
-    Bench(bench::Args),
-    Iobench(iobench::Args),
-    Topology(topology::Args),
-    Profile(profile::Args),
-    Compare(compare::Args),
-    Status(status::Args),
-    Serve(serve::Args),
+use anyhow::Result;
+use clap::CommandFactory;
+use nix::sys::signal::Signal;
+use noderun_actors::environment;
+
+use cli::{Cli, Command, Tool};
+use launch::BadUsage;
+
+fn main() -> ExitCode {
+    ExitCode::from(run().unwrap_or_else(|error| report(&error)))
 }
 
-fn main() -> anyhow::Result<()> {
-    match Command::parse() {
-        Command::Fedavg(args) => fedavg::check(&args).and_then(|()| fedavg::run(&args)),
-        Command::Bench(args) => bench::check(&args).and_then(|()| bench::run(&args)),
-        Command::Iobench(args) => iobench::check(&args).and_then(|()| iobench::run(&args)),
-        Command::Topology(args) => topology::check(&args).and_then(|()| topology::run(&args)),
-        Command::Profile(args) => profile::run(&args),
-        Command::Compare(args) => compare::run(&args),
-        Command::Status(args) => status::run(&args),
-        Command::Serve(args) => serve::run(&args),
+fn run() -> Result<u8> {
+    let typed: Vec<_> = std::env::args_os().skip(1).collect();
+    if typed == [launch::REQUEST_FLAG] {
+        let Err(error) = launch::become_launcher();
+        return Err(BadUsage(error).into());
     }
+    let (cli, words) = Cli::read(typed).unwrap_or_else(|error| error.exit());
+    logging::install();
+    let is_rank = words.launch.is_empty() && std::env::var_os(environment::LAUNCHER).is_some();
+    match &cli.command {
+        Some(Command::Tool(tool)) => use_tool(tool).map(|()| 0),
+        Some(Command::Job(job)) if is_rank => match job.run() {
+            // The launcher knows this status, and stops the other ranks without a word.
+            Err(error) if error.is::<output::ClosedPipe>() => Ok(128 + Signal::SIGPIPE as u8),
+            ran => ran.map(|()| 0),
+        },
+        _ => launch::run(&cli, &words),
+    }
+}
+
+fn use_tool(tool: &Tool) -> Result<()> {
+    match tool {
+        Tool::Profile(args) => profile::run(args),
+        Tool::Compare(args) => compare::run(args),
+        Tool::Status(args) => status::run(args),
+        Tool::Serve(args) => serve::run(args),
+        Tool::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "noderun", &mut script);
+            output::print(String::from_utf8_lossy(&script).trim_end())
+        }
+    }
+}
+
+/// Prints an error with its causes, and gives the exit status for it.
+fn report(error: &anyhow::Error) -> u8 {
+    if error.is::<output::ClosedPipe>() {
+        return 0;
+    }
+    output::note(format_args!("noderun: error: {error:#}"));
+    if error.is::<BadUsage>() || error.is::<profile::BadInput>() { 2 } else { 1 }
 }

@@ -1,0 +1,121 @@
+//! The command line: launch options, then a program, a built-in job or a tool.
+
+mod options;
+mod split;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use crate::{bench, compare, fedavg, iobench, profile, serve, status, topology};
+pub use options::{Backend, Options, PerNode};
+pub use split::Words;
+
+const USAGE: &str = "noderun [OPTIONS] [--] PROGRAM [ARGS...]
+       noderun [OPTIONS] COMMAND [ITS OPTIONS]";
+
+const EXAMPLES: &str = "Examples:
+  noderun -n 4 fedavg                                   federated averaging on this host
+  noderun --nproc-per-node gpu train.py --lr 0.1        a PyTorch program, one rank per GPU
+  noderun --hosts a,b -n 8 ./trainer                    two hosts, over ssh
+  srun noderun ./trainer                                under Slurm";
+
+/// Runs a program as one job of many processes, on one host or several.
+#[derive(Parser)]
+#[command(name = "noderun", version, override_usage = USAGE, after_help = EXAMPLES)]
+#[command(args_override_self = true, disable_help_subcommand = true, max_term_width = 120)]
+pub struct Cli {
+    #[command(flatten)]
+    pub options: Options,
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// The program to run once per rank, and its arguments.
+    #[arg(last = true, hide = true, value_hint = clap::ValueHint::CommandName)]
+    pub program: Vec<OsString>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    #[command(flatten)]
+    Job(Job),
+    #[command(flatten)]
+    Tool(Tool),
+}
+
+/// What runs once per rank.
+#[derive(Subcommand)]
+pub enum Job {
+    /// Train a classifier by federated averaging
+    Fedavg(Box<fedavg::Args>),
+    /// Time the collectives
+    Bench(bench::Args),
+    /// Find the fastest way to read and write a disk
+    Iobench(Box<iobench::Args>),
+    /// Show each host's CPUs and devices, and where ranks would run
+    Topology(topology::Args),
+}
+
+/// What runs once, with no launcher.
+#[derive(Subcommand)]
+pub enum Tool {
+    /// Merge traces and find the straggler
+    Profile(profile::Args),
+    /// Set fedavg runs side by side
+    Compare(compare::Args),
+    /// Show what every rank of a running job is doing
+    Status(status::Args),
+    /// Be a job's meeting point or summing server
+    Serve(serve::Args),
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(noderun completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+impl Cli {
+    /// Parses the words after the program's name.
+    pub fn read(typed: impl IntoIterator<Item = OsString>) -> Result<(Self, Words), clap::Error> {
+        let mut grammar = Self::command();
+        let words = Words::split(&grammar, Job::has_subcommand, typed);
+        let in_order = ["noderun".into()].into_iter().chain(words.in_order());
+        let mut matches = grammar.try_get_matches_from_mut(in_order)?;
+        Ok((Self::from_arg_matches_mut(&mut matches)?, words))
+    }
+}
+
+impl Job {
+    /// Refuses bad input before any rank starts.
+    pub fn check(&self, _run_dir: Option<&Path>, _hosts: usize) -> anyhow::Result<()> {
+        match self {
+            Self::Fedavg(args) => fedavg::check(args),
+            Self::Bench(args) => bench::check(args),
+            Self::Iobench(args) => iobench::check(args),
+            Self::Topology(args) => topology::check(args),
+        }
+    }
+
+    /// Runs as one rank.
+    pub fn run(&self) -> anyhow::Result<()> {
+        match self {
+            Self::Fedavg(args) => fedavg::run(args),
+            Self::Bench(args) => bench::run(args),
+            Self::Iobench(args) => iobench::run(args),
+            Self::Topology(args) => topology::run(args),
+        }
+    }
+
+    /// Whether it writes to a run folder.
+    pub fn has_results(&self) -> bool {
+        matches!(self, Self::Fedavg(_) | Self::Iobench(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_grammar_is_consistent() {
+        Cli::command().debug_assert();
+    }
+}

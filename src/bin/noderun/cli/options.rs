@@ -1,0 +1,219 @@
+//! The launch options, as typed. `launch` checks them against each other and the environment.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use noderun_actors::environment::{Address, Variables};
+use noderun_actors::topology::Bind;
+use noderun_actors::units::parse_duration;
+use noderun_actors::{MAX_WORLD_SIZE, Settings};
+
+const RANKS: &str = "Ranks";
+const HOSTS: &str = "Several hosts";
+const NETWORK: &str = "Network";
+const FAILURE: &str = "Failure";
+const OUTPUT: &str = "Output";
+const TORCHRUN: &str = "As in torchrun (with - or _)";
+
+#[derive(Debug, clap::Args)]
+pub struct Options {
+    /// Ranks in the whole job, spread evenly over the hosts [default: one per host]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count, help_heading = RANKS)]
+    pub world_size: Option<usize>,
+    /// Ranks on this host
+    #[arg(long, value_name = "N|gpu|cpu", value_parser = PerNode::parse, help_heading = RANKS)]
+    pub nproc_per_node: Option<PerNode>,
+    /// Pinning: auto, none, core, numa, or CPU lists as 0-3,8:4-7 [default: auto]
+    #[arg(long, value_name = "HOW", env = "NODERUN_BIND", hide_env = true, help_heading = RANKS)]
+    pub bind: Option<Bind>,
+    /// Give ranks on all hosts this variable, with the value given or the one it has here
+    #[arg(short = 'x', long, value_name = "NAME[=VALUE]", help_heading = RANKS)]
+    pub export: Vec<OsString>,
+
+    /// Start a launcher on each of these hosts by ssh; B:4 has room for four ranks
+    #[arg(long, value_name = "A,B:4", help_heading = HOSTS)]
+    pub hosts: Option<String>,
+    /// The same, from a host file of Open MPI, MPICH or DeepSpeed
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts", help_heading = HOSTS)]
+    pub hostfile: Option<PathBuf>,
+    /// What to use in place of ssh, with its options
+    #[arg(long, value_name = "CMD", help_heading = HOSTS)]
+    pub remote_shell: Option<String>,
+    /// Where noderun is on those hosts [default: as here, else on their PATH]
+    #[arg(long, value_name = "PATH", help_heading = HOSTS)]
+    pub remote_noderun: Option<String>,
+    /// How many launchers you start yourself, one per host
+    #[arg(long, value_name = "N", value_parser = node_count, help_heading = HOSTS)]
+    pub nnodes: Option<usize>,
+    /// Which of them this is, from 0
+    #[arg(long, value_name = "I", help_heading = HOSTS)]
+    pub node_rank: Option<usize>,
+    /// Where they meet: host 0's address and a UDP port. A late one tries all listed
+    #[arg(long, alias = "rdzv-endpoint", value_name = "HOST:PORT", help_heading = HOSTS)]
+    #[arg(value_delimiter = ',', value_parser = Address::parse)]
+    pub rendezvous: Vec<Address>,
+    /// A name that keeps this job apart from your others
+    #[arg(long, alias = "rdzv-id", value_name = "NAME", help_heading = HOSTS)]
+    pub job_id: Option<String>,
+
+    #[command(flatten)]
+    pub settings: SettingOptions,
+
+    /// After a rank fails, start all ranks again; in an elastic job, only that one
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = FAILURE)]
+    pub max_restarts: u32,
+    /// How long ranks get to stop before they are killed
+    #[arg(long, value_name = "D", default_value = "3s", value_parser = parse_duration)]
+    #[arg(help_heading = FAILURE)]
+    pub grace_period: Duration,
+    /// Run each rank under gdb, which prints a backtrace after a crash
+    #[arg(long, help_heading = FAILURE)]
+    pub gdb: bool,
+
+    /// Where results, reports and each rank's log go [default: under noderun-runs/, no logs]
+    #[arg(long, value_name = "DIR", env = "NODERUN_RUN_DIR", hide_env = true, help_heading = OUTPUT)]
+    pub run_dir: Option<PathBuf>,
+    /// Record a profile of every rank, and gather it in the run folder
+    #[arg(long, help_heading = OUTPUT)]
+    pub profile: bool,
+    /// Start each line of output with its rank
+    #[arg(long, help_heading = OUTPUT)]
+    pub tag_output: bool,
+    /// Print the plan, with its ports, and start nothing
+    #[arg(long, help_heading = OUTPUT)]
+    pub dry_run: bool,
+
+    /// PROGRAM is a Python module
+    #[arg(short, long, conflicts_with = "no_python", help_heading = TORCHRUN)]
+    pub module: bool,
+    /// Run a .py file itself, and not through Python
+    #[arg(long, help_heading = TORCHRUN)]
+    pub no_python: bool,
+    /// One host and free ports, whatever the environment says
+    #[arg(long, help_heading = TORCHRUN)]
+    pub standalone: bool,
+    /// Host 0's address (--rdzv-endpoint and --rdzv-id work too)
+    #[arg(long, value_name = "HOST", help_heading = TORCHRUN)]
+    pub master_addr: Option<String>,
+    /// The port for MASTER_PORT, and for the rendezvous
+    #[arg(long, value_name = "PORT", help_heading = TORCHRUN)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub master_port: Option<u16>,
+    /// With c10d, hosts need no --node-rank
+    #[arg(long, value_name = "static|c10d", hide_possible_values = true, help_heading = TORCHRUN)]
+    pub rdzv_backend: Option<Backend>,
+
+    /// This launcher's part in a job that was started over ssh.
+    #[arg(long, hide = true)]
+    pub assignment: Option<String>,
+}
+
+impl Options {
+    /// Whether any option says where the launchers meet.
+    pub fn has_rendezvous(&self) -> bool {
+        !self.rendezvous.is_empty() || self.master_addr.is_some() || self.master_port.is_some()
+    }
+}
+
+/// The options that every member of a job needs. Each is also a `NODERUN_*` variable, and stays
+/// text here so that one parser reads both.
+#[derive(Debug, clap::Args)]
+pub struct SettingOptions {
+    /// auto, quic, tcp or tcp-plain. All but quic use shared memory within a host
+    #[arg(long, value_name = "KIND", help_heading = NETWORK)]
+    transport: Option<String>,
+    /// Use only the addresses of this interface or subnet
+    #[arg(long, value_name = "NAME|CIDR", help_heading = NETWORK)]
+    interface: Option<String>,
+    /// The address at which others reach this host, from outside a container
+    #[arg(long, value_name = "HOST", help_heading = NETWORK)]
+    advertise: Option<String>,
+    /// Keep every listener within these ports, for a firewall
+    #[arg(long, value_name = "A-B", help_heading = NETWORK)]
+    port_range: Option<String>,
+    /// Wait for this many `noderun serve` processes to sum for the ranks
+    #[arg(long, value_name = "N", help_heading = NETWORK)]
+    servers: Option<String>,
+    /// A `noderun serve` process listens at the rendezvous, in place of host 0
+    #[arg(long, help_heading = NETWORK)]
+    scheduler: bool,
+    /// Go on while at least this many ranks are left (an elastic job)
+    #[arg(long, value_name = "N", help_heading = FAILURE)]
+    min_world_size: Option<String>,
+    /// The longest wait for a call or the rendezvous [default: 30m and 60s]
+    #[arg(long, value_name = "D", help_heading = FAILURE)]
+    timeout: Option<String>,
+    /// How long a member may be silent before it counts as lost [default: 5s]
+    #[arg(long, value_name = "D", help_heading = FAILURE)]
+    heartbeat_timeout: Option<String>,
+}
+
+impl SettingOptions {
+    /// The settings that these options give or, failing them, the variables.
+    pub fn read(&self, variables: &Variables) -> anyhow::Result<Settings> {
+        let mut settings = Settings::from_variables(variables)?;
+        let all = [
+            ("transport", &self.transport),
+            ("interface", &self.interface),
+            ("advertise", &self.advertise),
+            ("port-range", &self.port_range),
+            ("servers", &self.servers),
+            ("min-world-size", &self.min_world_size),
+            ("timeout", &self.timeout),
+            ("heartbeat-timeout", &self.heartbeat_timeout),
+        ];
+        for (name, text) in
+            all.into_iter().filter_map(|(name, text)| Some((name, text.as_deref()?)))
+        {
+            settings.set(name, text).map_err(|why| anyhow::anyhow!("--{name}: {why}"))?;
+        }
+        settings.scheduler |= self.scheduler;
+        Ok(settings)
+    }
+}
+
+/// `--nproc-per-node`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PerNode {
+    Count(usize),
+    Gpu,
+    Cpu,
+    /// One per GPU if there are any, else one per CPU.
+    Auto,
+}
+
+impl PerNode {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text {
+            "gpu" | "xpu" => Ok(Self::Gpu),
+            "cpu" => Ok(Self::Cpu),
+            "auto" => Ok(Self::Auto),
+            _ => count(text).map(Self::Count).map_err(|why| format!("{why}, gpu, cpu or auto")),
+        }
+    }
+}
+
+/// `--rdzv-backend`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Backend {
+    Static,
+    C10d,
+}
+
+fn count(text: &str) -> Result<usize, String> {
+    let count = text.parse().ok().filter(|count| (1..=MAX_WORLD_SIZE).contains(count));
+    count.ok_or_else(|| format!("give a number from 1 to {MAX_WORLD_SIZE}"))
+}
+
+/// A count, or torchrun's `MIN:MAX` with both ends the same.
+fn node_count(text: &str) -> Result<usize, String> {
+    match text.split_once(':') {
+        None => count(text),
+        Some((low, high)) if low == high => count(low),
+        Some((_, high)) => Err(format!(
+            "a job starts with all its hosts; give --nnodes {high}, and --min-world-size for the \
+             number of ranks with which it may go on"
+        )),
+    }
+}

@@ -1,0 +1,81 @@
+//! `--dry-run`: what would start where, and which ports it needs.
+
+use anyhow::Result;
+use noderun_actors::environment::Address;
+use noderun_actors::{Settings, Transport};
+
+use super::BadUsage;
+use super::program::quoted;
+use super::ranks::Placement;
+use super::setup::Setup;
+use super::ssh::Fleet;
+use crate::cli::{Options, Words};
+use crate::output::{Table, print, warn};
+
+/// The plan of one launcher.
+pub fn host(setup: &Setup) -> Result<()> {
+    let layout = &setup.layout;
+    let placement = layout
+        .local_size()
+        .map(|count| Placement::new(setup, count).map_err(BadUsage))
+        .transpose()?;
+    let node_rank = layout.node_rank.map_or("any".into(), |rank| rank.to_string());
+    let count = layout.local_size().map_or("its share of the".into(), |count| count.to_string());
+    print(format_args!("Command: {}", setup.program))?;
+    print(format_args!(
+        "Launcher: node rank {node_rank} of {}, with {count} ranks\n",
+        layout.nnodes
+    ))?;
+    if let (Some(Placement { plan, first }), Some(count)) = (placement, layout.local_size()) {
+        plan.warning.iter().for_each(warn);
+        let mut table = Table::new(["local rank", "runs on"]);
+        for (local_rank, place) in plan.ranks.iter().enumerate().skip(first).take(count) {
+            table.row([local_rank.to_string(), place.to_string()]);
+        }
+        print(format_args!("{table}\n"))?;
+    }
+    if layout.nnodes == 1 && layout.rendezvous.is_empty() {
+        let master = setup.master_port().map_or("a free port".into(), |port| port.to_string());
+        return print(format_args!(
+            "Ports: noderun takes free ones on loopback only. MASTER_PORT, which a PyTorch program opens over TCP, is {master}."
+        ));
+    }
+    ports(&layout.rendezvous, setup.options, &setup.config.settings)
+}
+
+/// The plan of a starter. It connects to no host.
+pub fn fleet(fleet: &Fleet, options: &Options, settings: &Settings, words: &Words) -> Result<()> {
+    let command = words.target.strip_prefix(&["--".into()]).unwrap_or(&words.target);
+    print(format_args!("Command: {}", quoted(command)))?;
+    print(format_args!("Directory: {}\n", std::env::current_dir()?.display()))?;
+    let mut table = Table::new(["node rank", "host", "ranks", "started by"]);
+    let mut next = 0;
+    for (node_rank, host) in fleet.hosts.iter().enumerate() {
+        let first = next;
+        next += host.slots.unwrap_or(0);
+        let ranks =
+            host.slots.map_or("counted there".into(), |_| noderun_actors::show_ranks(first..next));
+        table.row([node_rank.to_string(), host.name.clone(), ranks, fleet.describe(host)]);
+    }
+    print(format_args!("{table}\n"))?;
+    ports(&options.rendezvous, options, settings)
+}
+
+fn ports(rendezvous: &[Address], options: &Options, settings: &Settings) -> Result<()> {
+    let range =
+        settings.port_range.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()));
+    let free = range.unwrap_or_else(|| "any free".into());
+    let (host, port) = match rendezvous.first() {
+        Some(address) => (address.host.clone(), address.port.to_string()),
+        None => ("host 0".into(), free.clone()),
+    };
+    let mut table = Table::new(["protocol", "port", "on", "for"]);
+    table.row(["UDP", &port, &host, "the rendezvous"]);
+    table.row(["UDP", &free, "every host", "one for the launcher, and one for each rank"]);
+    if matches!(settings.transport, Transport::Tcp | Transport::TcpPlain) {
+        table.row(["TCP", &free, "every host", "one for each rank"]);
+    }
+    let master = options.master_port.map_or(port, |port| port.to_string());
+    table.row(["TCP", &master, &host, "MASTER_PORT, only if the program itself uses it"]);
+    print(table)
+}

@@ -1,0 +1,95 @@
+//! What the launcher says when ranks fail.
+
+use std::fmt::Write;
+
+use noderun_actors::environment::Kind;
+use noderun_actors::worker::children::{Console, Signal};
+use noderun_actors::{Exit, ExitStatus, Failure, show_ranks};
+
+use super::attempt::Failed;
+use super::ranks;
+use super::setup::Setup;
+use super::ssh::remote::host_name;
+use crate::output::printable;
+
+/// Tells of an attempt's first cause, apart from all that followed, and gives the exit status.
+pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option<u32>) -> u8 {
+    let Failed { cause, stopped, is_speaker, .. } = failed;
+    let status = u8::try_from(cause.exit_status()).ok().filter(|&status| status != 0).unwrap_or(1);
+    if status == 128 + Signal::SIGPIPE as u8 && console.stdout_failure().is_some() {
+        // As with `| head`: the reader has all that it wanted.
+        return if setup.job.is_some() { 0 } else { status };
+    }
+    let under_srun = setup.layout.outer.as_ref().is_some_and(|outer| outer.kind == Kind::Slurm);
+    if (setup.assignment.is_some() || under_srun) && !is_speaker {
+        return status;
+    }
+    let mut text = match cause {
+        Failure::Setup(_) | Failure::Join(_) if setup.assignment.is_some() => {
+            format!("noderun: error: on {}: {cause}", host_name())
+        }
+        Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
+        Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
+        _ => format!("noderun: the job failed: {cause}"),
+    };
+    if let Failure::Exited { rank, exit, .. } = cause {
+        text += &details(*rank, exit, setup);
+        let others: Vec<_> = stopped.iter().copied().filter(|other| other != rank).collect();
+        if !others.is_empty() {
+            let _ = write!(text, "\n  That stopped {} on {}.", show_ranks(others), host_name());
+        }
+    }
+    if let Some(count) = restart {
+        let _ = write!(
+            text,
+            "\nnoderun: starting all ranks again ({count} of {})",
+            setup.options.max_restarts
+        );
+    }
+    console.say(text);
+    status
+}
+
+/// Tells of a rank that an elastic job may do without.
+pub fn report_loss(
+    rank: usize,
+    exit: &Exit,
+    setup: &Setup,
+    console: &Console,
+    restart: Option<u32>,
+) {
+    let next = restart
+        .map(|count| format!("; starting it again ({count} of {})", setup.options.max_restarts));
+    console.say(format!(
+        "noderun: warning: rank {rank} on {} {exit}{}",
+        host_name(),
+        next.unwrap_or_default()
+    ));
+}
+
+fn details(rank: usize, exit: &Exit, setup: &Setup) -> String {
+    let mut text = String::new();
+    if !exit.last_lines.is_empty() {
+        text += "\n  The end of its standard error:";
+        exit.last_lines
+            .iter()
+            .for_each(|line| _ = write!(text, "\n    {}", printable(&line.replace('\t', "    "))));
+    }
+    if let Some(log) = ranks::log(setup, rank) {
+        let _ = write!(text, "\n  Its whole output is in {} on its host.", log.display());
+    }
+    let is_crash = |signal| {
+        use Signal::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+        matches!(Signal::try_from(signal), Ok(SIGSEGV | SIGBUS | SIGILL | SIGFPE | SIGABRT))
+    };
+    match exit.status {
+        ExitStatus::OutOfMemory => {
+            text += "\n  Give the job more memory, or run fewer ranks on each host."
+        }
+        ExitStatus::Signal(signal) if is_crash(signal) => {
+            text += "\n  For a backtrace, run again with --gdb."
+        }
+        _ => {}
+    }
+    text
+}
