@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use noderun_actors::files;
 use noderun_actors::profiling::format::{Kind, Stamp};
 use noderun_actors::profiling::record::missing;
+use noderun_actors::profiling::{Gathered, Station, clock};
 use serde::{Deserialize, Serialize};
 
 use super::{Missing, NodeRecord, RankRecord};
@@ -60,6 +61,15 @@ struct NodeFile<R> {
 }
 
 impl Profile {
+    pub(super) fn new(
+        station: &Station,
+        Gathered { node_count, nodes, missing }: Gathered,
+    ) -> Self {
+        let job = format!("{:016x}", station.node().roster().map_or(0, |roster| roster.job));
+        let gather = Gather { at_unix_ns: clock::wall_ns(), job, nodes: node_count };
+        Self { nodes, missing, stale: Vec::new(), gather }
+    }
+
     /// One entry per stage, in numeric order. The first record of each stage wins; the later
     /// ones are left out, not averaged.
     pub fn fused(&self) -> Vec<Stage<'_>> {

@@ -1,9 +1,44 @@
-//! Profiles.
+//! Which rank is slow, and in what.
+//!
+//! Under `noderun --profile` every collective is recorded, and the launcher writes a merged trace
+//! and a report. Marking steps and phases, through a [`Profiler`] or through `tracing` spans and
+//! the [`layer`], lets the report say where a slow rank loses its time. A program can also ask
+//! for the totals itself:
+//!
+//! ```ignore
+//! use std::time::Duration;
+//!
+//! let profiles = noderun::local(2, |node| {
+//!     let (profiler, data) = (node.profiler(), node.world().with_label("data"));
+//!     profiler.start();
+//!     for step in 1..=3 {
+//!         let _step = profiler.step(step);
+//!         let _phase = profiler.phase("backward");
+//!         data.all_reduce(&mut [1.0f32; 256], noderun::Op::Sum)?;
+//!     }
+//!     node.world().barrier()?;
+//!     let profile = (node.rank() == 0).then(|| profiler.gather(Duration::from_secs(10)));
+//!     node.world().barrier()?;
+//!     Ok(profile)
+//! })?;
+//!
+//! let profile = profiles[0].as_ref().unwrap();
+//! let backward = &profile.nodes[0].ranks[1].phases[0];
+//! assert_eq!((backward.count, backward.communication[0].bytes), (3, 3 * 1024));
+//! # Ok::<(), noderun::Error>(())
+//! ```
 
 mod gathered;
+mod layer;
+mod profiler;
+mod session;
 
-pub use gathered::{Profile, Stage};
 pub use noderun_actors::profiling::Memory;
 pub use noderun_actors::profiling::record::{
     ClockOffset, Communication, Missing, NodeRecord, Operator, PhaseRecord, RankRecord,
 };
+
+pub use self::gathered::{Profile, Stage};
+pub use self::layer::layer;
+pub use self::profiler::{Phase, Profiler, Step};
+pub(crate) use self::session::Session;

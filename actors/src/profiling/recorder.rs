@@ -56,6 +56,7 @@ struct State {
     window: Option<RangeInclusive<u64>>,
     in_window: bool,
     step: Option<u64>,
+    has_timeline: bool,
     /// How many more events the timeline takes.
     room: u64,
     events: Vec<Event>,
@@ -100,13 +101,18 @@ impl Recorder {
         self.started.load(Relaxed)
     }
 
+    /// Whether totals are being kept, now or in a later step.
+    pub fn is_recording(&self) -> bool {
+        self.state.lock().recording
+    }
+
     /// Begins to record, within the window of `settings`. Does nothing the second time.
     pub fn start(&self, settings: &Settings) {
         self.change(|state| {
             if !std::mem::replace(&mut state.recording, true) {
                 state.in_window = settings.steps.is_none();
                 state.window = settings.steps.clone();
-                state.room = settings.max_events;
+                (state.room, state.has_timeline) = (settings.max_events, settings.max_events > 0);
             }
         });
     }
@@ -331,7 +337,7 @@ impl State {
     fn push(&mut self, start_ns: i64, end_ns: i64, what: impl FnOnce() -> What) {
         thread_local!(static THREAD: Cell<i32> = Cell::new(nix::unistd::gettid().as_raw()));
         if self.room == 0 {
-            self.totals.dropped_events += 1;
+            self.totals.dropped_events += u64::from(self.has_timeline);
             return;
         }
         self.room -= 1;

@@ -8,7 +8,8 @@ pub(super) const MAX_NAMES: usize = 128;
 pub(super) const MAX_TEXT_BYTES: usize = 256;
 const OTHER: &str = "(other)";
 
-pub(super) fn clip(text: &str) -> &str {
+/// `text`, cut to the length that a record keeps.
+pub fn clip(text: &str) -> &str {
     &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]
 }
 

@@ -24,6 +24,7 @@ pub fn rank(Rank { source, times }: &Rank) -> Value {
         "stage": source.stage,
         "files": source.files.iter().map(|file| file.path.to_string_lossy()).collect::<Vec<_>>(),
         "problem": source.problem,
+        "cut_off": source.cut_off,
         "clock": clock(source.clock),
         "base_time_ns": source.base_ns,
         "events": source.events_by_phase.values().sum::<u64>(),

@@ -4,6 +4,7 @@
 //! merged trace, since the time that they count from may come last in the file.
 
 mod analysis;
+mod courier;
 mod inputs;
 mod json;
 mod report;
@@ -21,6 +22,7 @@ use noderun_actors::profiling::format::{Kind, Stamp};
 use noderun_actors::units::show_size;
 
 use self::analysis::Analysis;
+pub use self::courier::Courier;
 use self::inputs::Inputs;
 use self::trace::merge::{self, Part, TrackGroup};
 use crate::output::{self, RunFolder, printable};
@@ -52,6 +54,11 @@ pub struct Args {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct BadInput(String);
+
+/// Checks the variables that ranks will read, before any has started.
+pub fn check() -> anyhow::Result<()> {
+    noderun_actors::profiling::Settings::from_env().map(drop).map_err(anyhow::Error::msg)
+}
 
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let inputs = Inputs::read(&args.paths)?;

@@ -60,7 +60,7 @@ fn accusation(analysis: &Analysis, straggler: &Straggler) -> Vec<String> {
              of {} {period}s.",
             time(straggler.own_ns),
             time(straggler.peers_ns),
-            percent(straggler.excess),
+            percent(straggler.own_ns / straggler.peers_ns.max(1.0) - 1.0),
             straggler.slow_steps,
             straggler.steps
         ),

@@ -28,6 +28,7 @@ pub struct Source {
     pub events_by_phase: BTreeMap<String, u64>,
     pub dropped_events: u64,
     pub clock: Clock,
+    pub cut_off: bool,
     /// Why its traces are absent or incomplete.
     pub problem: Option<String>,
 }
@@ -143,12 +144,11 @@ fn add((source, activity): &mut (Source, Activity), trace: Trace, placement: Pla
     source.base_ns = source.base_ns.or(outline.header.base_ns);
     source.stage = source.stage.or(scan.status.stage);
     source.dropped_events = source.dropped_events.saturating_add(scan.status.dropped_events);
-    if let Some(stamp) = outline.header.stamp.filter(|_| source.host.is_empty()) {
-        source.host = stamp.host;
+    if source.host.is_empty() {
+        let stamped = outline.header.stamp.map(|stamp| stamp.host);
+        source.host = stamped.or(outline.header.host).unwrap_or_default();
     }
-    if outline.cut_off {
-        source.problem.get_or_insert_with(|| "its trace is cut off".into());
-    }
+    source.cut_off |= outline.cut_off;
     source.files.push(File { path, bytes: outline.bytes, tracks: scan.tracks, placement });
 }
 

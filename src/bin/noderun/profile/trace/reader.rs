@@ -43,6 +43,7 @@ pub struct Outline {
 pub struct Header {
     pub rank: Option<usize>,
     pub world_size: Option<usize>,
+    pub host: Option<String>,
     pub base_ns: Option<i64>,
     pub stamp: Option<Stamp>,
 }
@@ -221,6 +222,7 @@ impl Header {
         }
         match key {
             "baseTimeNanoseconds" => self.base_ns = text(Some(value)).parse().ok(),
+            "host_name" => self.host = serde_json::from_str(value.get()).ok(),
             "noderun" => self.stamp = serde_json::from_str(value.get()).ok(),
             "distributedInfo" => {
                 if let Ok(Distributed { rank, world_size }) = serde_json::from_str(value.get()) {
