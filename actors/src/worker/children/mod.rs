@@ -207,6 +207,12 @@ impl<E: Send + 'static> Children<E> {
         self.running.keys().for_each(|&pid| _ = kill(pid, signal));
     }
 
+    /// Kills a running child, with its process group.
+    pub fn kill(&self, id: usize) {
+        let found = self.running.iter().filter(|(_, child)| child.0 == id);
+        found.for_each(|(&pid, _)| _ = killpg(pid, Signal::SIGKILL));
+    }
+
     /// Kills what is left of one child's process group.
     pub fn kill_group(&self, exit: &Exit) {
         let _ = killpg(Pid::from_raw(exit.pid as i32), Signal::SIGKILL);

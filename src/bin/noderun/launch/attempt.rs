@@ -1,6 +1,6 @@
 //! One go at the job: a rendezvous, this host's ranks, and their end.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use noderun_actors::worker::children::{Children, Console, Ended, Signal, Wake};
 use noderun_actors::{Config, Event, Exit, ExitStatus, Failure, Roster, System};
 
 use super::ranks::Ranks;
+use super::recovery::Recovery;
 use super::setup::Setup;
 use super::ssh::remote::host_name;
 use super::summary;
@@ -43,6 +44,8 @@ pub enum Ending {
 
 pub struct Failed {
     pub cause: Failure,
+    /// In an elastic job that ran out of ranks, the first that this host lost for good.
+    pub first_retired: Option<Failure>,
     /// This host's ranks that were still running then.
     pub stopped: Vec<usize>,
     /// Whether every launcher is still there to meet again.
@@ -67,10 +70,7 @@ pub struct Attempt<'a> {
     system: System,
     roster: Option<Arc<Roster>>,
     courier: Option<Courier>,
-    /// In an elastic job, how often each rank has been started again.
-    restarts: HashMap<usize, u32>,
-    /// Running ranks that the job has gone on without. They may be frozen, so nobody waits for them.
-    dropped: BTreeSet<usize>,
+    recovery: Recovery,
     /// Whether the node has been told of an end: a strict job's failed rank, or that all are done.
     has_reported: bool,
 }
@@ -88,6 +88,7 @@ impl<'a> Attempt<'a> {
             Err(cause) => {
                 return Ending::Failed(Failed {
                     cause,
+                    first_retired: None,
                     stopped: Vec::new(),
                     has_all_hosts: false,
                     is_speaker: true,
@@ -96,7 +97,8 @@ impl<'a> Attempt<'a> {
         };
         let send = children.sender();
         system.subscribe(move |event| send(Message::Node(number, event.clone())));
-        let (roster, courier, restarts, dropped, has_reported) = Default::default();
+        let recovery =
+            Recovery::new(setup.options.max_restarts, setup.config.settings.silence_timeout());
         let mut attempt = Self {
             number,
             setup,
@@ -104,11 +106,10 @@ impl<'a> Attempt<'a> {
             children,
             console,
             system,
-            roster,
-            courier,
-            restarts,
-            dropped,
-            has_reported,
+            roster: None,
+            courier: None,
+            recovery,
+            has_reported: false,
         };
         let stop = attempt.supervise();
         attempt.end(stop)
@@ -129,21 +130,21 @@ impl<'a> Attempt<'a> {
                 Some(Wake::Other(Message::Node(number, event))) if number == self.number => {
                     match event {
                         Event::Roster(roster) => self.take_roster(roster),
-                        Event::Dropped { rank } => drop(self.dropped.insert(rank)),
+                        Event::Dropped { rank } => self.rank_dropped(rank),
                         Event::Failed(cause) => return Stop::Failed(cause),
                         Event::Finished => has_finished = true,
                     }
                 }
                 _ => {}
             }
-            if self.children.running().any(|rank| !self.dropped.contains(&rank)) {
+            if self.children.running().any(|rank| !self.recovery.dropped.contains(&rank)) {
                 continue;
             }
             if has_finished {
                 return Stop::Finished;
             }
             if self.roster.is_some() && !std::mem::replace(&mut self.has_reported, true) {
-                if self.dropped.is_empty() {
+                if self.recovery.dropped.is_empty() {
                     self.deliver_profile();
                 }
                 self.system.done();
@@ -152,7 +153,14 @@ impl<'a> Attempt<'a> {
     }
 
     fn take_roster(&mut self, roster: Arc<Roster>) {
+        self.recovery.is_closing = roster.closing;
         if self.roster.replace(roster.clone()).is_some() {
+            let is_first =
+                roster.launchers().next().is_some_and(|first| first.id == self.system.id());
+            if is_first || !self.setup.shares_output() {
+                let news = roster.losses.iter().filter(|loss| !self.recovery.knows(loss));
+                news.for_each(|loss| summary::report_loss(loss, self.setup, self.console, None));
+            }
             return;
         }
         if let Err(error) = self.ranks.seat(self.setup, &self.system, &roster, self.console) {
@@ -183,22 +191,27 @@ impl<'a> Attempt<'a> {
     }
 
     fn rank_ended(&mut self, Ended { id: rank, exit }: Ended) {
-        self.dropped.remove(&rank);
+        self.recovery.dropped.remove(&rank);
         if exit.is_success() || !self.is_elastic() {
             self.has_reported |= !exit.is_success();
             return self.system.rank_exited(rank, exit, false);
         }
         // What it left running may hold a device that its successor needs.
         self.children.kill_group(&exit);
-        let count = self.restarts.get(&rank).map_or(1, |count| count + 1);
-        let is_closing = self.roster.as_ref().is_some_and(|roster| roster.closing);
-        let restart =
-            Some(count).filter(|&count| count <= self.setup.options.max_restarts && !is_closing);
-        summary::report_loss(rank, &exit, self.setup, self.console, restart);
+        let loss = Failure::Exited { rank, host: host_name(), exit: exit.clone() };
+        let restart = self.recovery.failed(rank, loss.clone(), Instant::now());
+        summary::report_loss(&loss, self.setup, self.console, restart);
         self.system.rank_exited(rank, exit, restart.is_some());
-        if let Some(count) = restart {
-            self.restarts.insert(rank, count);
-            self.start(rank, count);
+        restart.into_iter().for_each(|count| self.start(rank, count));
+    }
+
+    fn rank_dropped(&mut self, rank: usize) {
+        if self.children.running().any(|running| running == rank)
+            && self.recovery.replaces_dropped(rank, Instant::now())
+        {
+            // It is waited for after all, since its exit starts the successor.
+            self.recovery.dropped.remove(&rank);
+            self.children.kill(rank);
         }
     }
 
@@ -237,7 +250,9 @@ impl<'a> Attempt<'a> {
             self.roster.is_some() && !launchers().any(|launcher| is_lost(&launcher));
         let speaker = launchers().find(|launcher| !is_lost(launcher));
         let is_speaker = speaker.is_none_or(|speaker| speaker.id == self.system.id());
-        Ending::Failed(Failed { cause, stopped, has_all_hosts, is_speaker })
+        let first_retired =
+            self.recovery.first_retired().filter(|_| matches!(cause, Failure::Aborted(_)));
+        Ending::Failed(Failed { cause, first_retired, stopped, has_all_hosts, is_speaker })
     }
 
     /// Ends the job because of a signal. An elastic job only loses this host, unless it was Ctrl-C.

@@ -7,6 +7,7 @@ mod layout;
 mod ports;
 mod program;
 mod ranks;
+mod recovery;
 mod setup;
 mod ssh;
 mod summary;

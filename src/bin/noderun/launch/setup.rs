@@ -105,6 +105,13 @@ impl<'a> Setup<'a> {
         self.layout.nnodes == 1 && self.layout.local_size() == Some(1)
     }
 
+    /// Whether all the job's launchers print to one place, where one of them should speak for all.
+    pub fn shares_output(&self) -> bool {
+        // mpirun and torchrun kill the rest when one exits, perhaps before the speaker has spoken.
+        let under_srun = self.layout.outer.as_ref().is_some_and(|outer| outer.kind == Kind::Slurm);
+        under_srun || self.assignment.is_some()
+    }
+
     /// `MASTER_PORT`, if it is not the launcher's to pick.
     pub fn master_port(&self) -> Option<u16> {
         self.options.master_port.or(self.layout.rendezvous.first().map(|address| address.port))

@@ -1,8 +1,7 @@
 //! What the launcher says when ranks fail.
 
-use std::fmt::Write;
+use std::fmt::{Display, Write};
 
-use noderun_actors::environment::Kind;
 use noderun_actors::worker::children::{Console, Signal};
 use noderun_actors::{Exit, ExitStatus, Failure, show_ranks};
 
@@ -14,14 +13,14 @@ use crate::output::printable;
 
 /// Tells of an attempt's first cause, apart from all that followed, and gives the exit status.
 pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option<u32>) -> u8 {
-    let Failed { cause, stopped, is_speaker, .. } = failed;
-    let status = u8::try_from(cause.exit_status()).ok().filter(|&status| status != 0).unwrap_or(1);
+    let Failed { cause, first_retired, stopped, is_speaker, .. } = failed;
+    let status = first_retired.as_ref().unwrap_or(cause).exit_status();
+    let status = u8::try_from(status).ok().filter(|&status| status != 0).unwrap_or(1);
     if status == 128 + Signal::SIGPIPE as u8 && console.stdout_failure().is_some() {
         // As with `| head`: the reader has all that it wanted.
         return if setup.job.is_some() { 0 } else { status };
     }
-    let under_srun = setup.layout.outer.as_ref().is_some_and(|outer| outer.kind == Kind::Slurm);
-    if (setup.assignment.is_some() || under_srun) && !is_speaker {
+    if setup.shares_output() && !is_speaker {
         return status;
     }
     let mut text = match cause {
@@ -50,21 +49,11 @@ pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option
     status
 }
 
-/// Tells of a rank that an elastic job may do without.
-pub fn report_loss(
-    rank: usize,
-    exit: &Exit,
-    setup: &Setup,
-    console: &Console,
-    restart: Option<u32>,
-) {
-    let next = restart
-        .map(|count| format!("; starting it again ({count} of {})", setup.options.max_restarts));
-    console.say(format!(
-        "noderun: warning: rank {rank} on {} {exit}{}",
-        host_name(),
-        next.unwrap_or_default()
-    ));
+/// Tells of a member that an elastic job may do without.
+pub fn report_loss(loss: impl Display, setup: &Setup, console: &Console, restart: Option<u32>) {
+    let most = setup.options.max_restarts;
+    let next = restart.map(|count| format!("; starting it again ({count} of {most})"));
+    console.say(format!("noderun: warning: {loss}{}", next.unwrap_or_default()));
 }
 
 fn details(rank: usize, exit: &Exit, setup: &Setup) -> String {
