@@ -3,6 +3,7 @@
 mod address;
 mod dmlc;
 mod outer;
+mod run_dir;
 mod settings;
 mod slurm;
 mod variables;
@@ -14,6 +15,7 @@ use noderun_transport::SecretError;
 pub use self::address::{Address, is_host_name};
 pub use self::dmlc::{Dmlc, DmlcRole};
 pub use self::outer::{Kind, Outer};
+pub use self::run_dir::new_run_dir;
 use self::variables::Result;
 pub use self::variables::{BadEnvironment, Variables};
 use crate::{Config, Seat, Secret, Settings};

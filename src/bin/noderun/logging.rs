@@ -17,7 +17,8 @@ pub fn install() {
         .log_internal_errors(false)
         .event_format(OneLine)
         .with_filter(level);
-    let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(printer));
+    let layers = tracing_subscriber::registry().with(noderun::profile::layer()).with(printer);
+    let _ = tracing::subscriber::set_global_default(layers);
 }
 
 /// `noderun: warning: ...`, like the program's other messages.

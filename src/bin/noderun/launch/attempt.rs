@@ -12,17 +12,7 @@ use super::recovery::Recovery;
 use super::setup::Setup;
 use super::ssh::remote::host_name;
 use super::summary;
-
-struct Courier;
-impl Courier {
-    fn start(_: &System, _: &std::path::Path, _: std::ops::Range<usize>) -> Self {
-        Self
-    }
-    fn variables(&self, _: usize) -> Vec<(&'static str, std::ffi::OsString)> {
-        Vec::new()
-    }
-    fn finish(self, _: &System, _: &dyn Fn() -> bool) {}
-}
+use crate::profile::Courier;
 
 /// After a failure, ranks that embed noderun get an error from their call. They have this long to
 /// act on it before a signal comes.
@@ -40,6 +30,8 @@ pub enum Message {
 pub enum Ending {
     Finished,
     Failed(Failed),
+    /// Another host failed before the rendezvous, and has said why.
+    Abandoned,
 }
 
 pub struct Failed {
@@ -59,6 +51,7 @@ enum Stop {
     Finished,
     Failed(Failure),
     Signalled(Signal),
+    Abandoned,
 }
 
 pub struct Attempt<'a> {
@@ -125,7 +118,7 @@ impl<'a> Attempt<'a> {
                 Some(Wake::Signal(signal)) => self.children.forward(signal),
                 Some(Wake::Ended(ended)) => self.rank_ended(ended),
                 Some(Wake::Other(Message::Abandon)) if self.roster.is_none() => {
-                    return Stop::Failed(Failure::Join("another host gave up".into()));
+                    return Stop::Abandoned;
                 }
                 Some(Wake::Other(Message::Node(number, event))) if number == self.number => {
                     match event {
@@ -219,6 +212,7 @@ impl<'a> Attempt<'a> {
         let stopped = self.children.running().collect();
         let mut grace = self.setup.options.grace_period;
         let (cause, signal) = match stop {
+            Stop::Abandoned => return Ending::Abandoned,
             Stop::Finished => (None, Signal::SIGTERM),
             Stop::Signalled(signal) => {
                 grace *= u32::from(signal != Signal::SIGKILL);
@@ -284,7 +278,7 @@ impl<'a> Attempt<'a> {
         if let Some(courier) = self.courier.take() {
             let before = self.children.interruptions();
             self.children.flush(Some(Instant::now() + TIME_TO_REACT));
-            courier.finish(&self.system, &|| self.children.interruptions() > before);
+            courier.finish(&|| self.children.interruptions() > before);
         }
     }
 

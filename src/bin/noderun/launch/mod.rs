@@ -93,8 +93,11 @@ fn launch(mut setup: Setup) -> Result<u8> {
 
     let mut number = 0;
     let status = loop {
-        let ending = Attempt::run(number, &setup, &mut ranks, &mut children, &console);
-        let Ending::Failed(failed) = ending else { break Ok(0) };
+        let failed = match Attempt::run(number, &setup, &mut ranks, &mut children, &console) {
+            Ending::Finished => break Ok(0),
+            Ending::Abandoned => break Ok(1),
+            Ending::Failed(failed) => failed,
+        };
         children.flush(patience(&children));
         let restarts = matches!(failed.cause, Failure::Exited { .. } | Failure::Lost { .. })
             && failed.has_all_hosts

@@ -91,7 +91,9 @@ impl Ranks {
         }
         self.range = ranks.clone();
         if setup.options.profile || setup.job.is_some_and(Job::has_results) {
-            self.run_dir.get_or_insert_with(|| new_run_dir(&setup.name, roster));
+            self.run_dir.get_or_insert_with(|| {
+                environment::new_run_dir(&setup.name, roster.founded_unix_s, roster.job)
+            });
         }
 
         let (master_addr, master_port) = master(setup, system, roster)?;
@@ -190,38 +192,4 @@ fn master(setup: &Setup, system: &System, roster: &Roster) -> Result<(String, u1
     let own = system.address().port();
     let port = setup.master_port().or_else(|| ports::check_tcp(own).is_ok().then_some(own));
     Ok((host, port.map_or_else(|| ports::free_for_both(&setup.config.settings), Ok)?))
-}
-
-/// `noderun-runs/fedavg-20261225-033245-9f3a`, in UTC. All hosts derive the same name.
-fn new_run_dir(name: &str, roster: &Roster) -> PathBuf {
-    let (time, unique) = (timestamp(roster.founded_unix_s), roster.job as u16);
-    Path::new("noderun-runs").join(format!("{name}-{time}-{unique:04x}"))
-}
-
-fn timestamp(unix_s: u64) -> String {
-    // The calendar repeats every 400 years, which bounds the loop.
-    const CYCLE_DAYS: u64 = 146_097;
-    let (days, second) = (unix_s / 86_400, unix_s % 86_400);
-    let (mut year, mut month, mut day) = (1970 + days / CYCLE_DAYS * 400, 1, days % CYCLE_DAYS);
-    loop {
-        let is_leap = year % 4 == 0 && (year % 100 != 0 || year % 400 == 0);
-        let length =
-            [31, 28 + u64::from(is_leap), 31, 30, 31, 30, 31, 31, 30, 31, 30, 31][month - 1];
-        let Some(later) = day.checked_sub(length) else { break };
-        (year, month, day) = (year + month as u64 / 12, month % 12 + 1, later);
-    }
-    let (hour, minute) = (second / 3600, second / 60 % 60);
-    format!("{year}{month:02}{:02}-{hour:02}{minute:02}{:02}", day + 1, second % 60)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn timestamps_follow_the_calendar() {
-        assert_eq!(timestamp(0), "19700101-000000");
-        assert_eq!(timestamp(951_868_799), "20000229-235959");
-        assert_eq!(timestamp(4_107_542_400), "21000301-000000");
-    }
 }

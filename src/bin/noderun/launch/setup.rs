@@ -64,6 +64,7 @@ impl<'a> Setup<'a> {
             program = program.under_gdb(&path)?;
         }
         let run_dir = options.run_dir.clone();
+        crate::profile::check()?;
         job.map_or(Ok(()), |job| job.check(run_dir.as_deref(), layout.nnodes))?;
 
         let Layout { node_rank, nnodes, world_size, slots, .. } = layout;

@@ -171,7 +171,6 @@ impl Starter<'_> {
         }
         let rendezvous = answers[0].as_ref().map(|first| rendezvous(&hosts[0], first));
         self.order(|| Order::Go(rendezvous.clone().unwrap_or_default()));
-        self.sessions[0].feed_standard_input();
         Ok(None)
     }
 

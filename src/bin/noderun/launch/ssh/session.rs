@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
 use std::process::{ChildStdin, Command};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Weak, mpsc};
 
 use anyhow::{Context, Result};
 use noderun_actors::worker::children::Children;
@@ -86,7 +86,6 @@ pub enum Greeting {
 
 /// The way to one launcher. All writing is on other threads, since a host may stop reading.
 pub struct Session {
-    input: Arc<Mutex<ChildStdin>>,
     orders: mpsc::Sender<Order>,
 }
 
@@ -99,13 +98,20 @@ impl Session {
     ) -> Result<Self> {
         let name = command.get_program().display().to_string();
         let (input, output) = children.spawn_piped(index, command).context(name)?;
-        let (input, (orders, queue)) = (Arc::new(Mutex::new(input)), mpsc::channel());
-        let (writer, greet) = (input.clone(), children.sender());
+        let (writer, (orders, queue)) = (Arc::new(Mutex::new(input)), mpsc::channel());
+        let greet = children.sender();
         // A failed write or read shows as the end of the child, so the threads just stop.
-        std::thread::Builder::new().spawn(move || {
+        std::thread::Builder::new().spawn(move || -> io::Result<()> {
             protocol::send(&mut *writer.lock(), &VERSION)?;
             protocol::send(&mut *writer.lock(), &request)?;
-            queue.into_iter().try_for_each(|order| protocol::send(&mut *writer.lock(), &order))
+            for order in queue {
+                protocol::send(&mut *writer.lock(), &order)?;
+                if index == 0 && matches!(order, Order::Go(_)) {
+                    let host = Arc::downgrade(&writer);
+                    std::thread::spawn(move || feed_standard_input(&host));
+                }
+            }
+            Ok(())
         })?;
         std::thread::Builder::new().spawn(move || -> io::Result<()> {
             // A launcher is silent from its answer until `Go`, so the buffer hides nothing.
@@ -114,32 +120,29 @@ impl Session {
             greet(Greeting::Ready { index, ready, output: output.into_inner() });
             Ok(())
         })?;
-        Ok(Self { input, orders })
+        Ok(Self { orders })
     }
 
     pub fn send(&self, order: Order) {
         let _ = self.orders.send(order);
     }
+}
 
-    /// Copies this process's standard input to the host, for rank 0.
-    pub fn feed_standard_input(&self) {
-        let input = Arc::downgrade(&self.input);
-        std::thread::spawn(move || -> io::Result<()> {
-            let mut chunk = vec![0; 1 << 16];
-            loop {
-                let count = match io::stdin().read(&mut chunk) {
-                    Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                    read => read.unwrap_or(0),
-                };
-                let Some(input) = input.upgrade() else { return Ok(()) };
-                let mut input = input.lock();
-                protocol::send(&mut *input, &Order::Input(count as u32))?;
-                input.write_all(&chunk[..count])?;
-                if count == 0 {
-                    return Ok(());
-                }
-            }
-        });
+/// Copies this process's standard input to host 0, for rank 0, while its session lasts.
+fn feed_standard_input(host: &Weak<Mutex<ChildStdin>>) -> io::Result<()> {
+    let mut chunk = vec![0; 1 << 16];
+    loop {
+        let count = match io::stdin().read(&mut chunk) {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+            read => read.unwrap_or(0),
+        };
+        let Some(host) = host.upgrade() else { return Ok(()) };
+        let mut host = host.lock();
+        protocol::send(&mut *host, &Order::Input(count as u32))?;
+        host.write_all(&chunk[..count])?;
+        if count == 0 {
+            return Ok(());
+        }
     }
 }
 
