@@ -4,6 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
+use noderun_actors::Failure;
+
 use crate::federated;
 
 /// The result of a noderun call.
@@ -108,5 +110,20 @@ impl Error {
 impl fmt::Debug for Error {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, formatter)
+    }
+}
+
+/// Not a `From` impl, which would put an internal type in the public API.
+pub(crate) fn from_failure(failure: Failure) -> Error {
+    let message = failure.to_string();
+    match failure {
+        Failure::Setup(_) | Failure::Join(_) => Error::Join { message },
+        Failure::Exited { rank, .. } => Error::Lost { ranks: vec![rank], message },
+        Failure::Lost { ranks, .. } => Error::Lost { ranks, message },
+        Failure::Mismatch { call, field, ranks, .. } => {
+            Error::Mismatch { call, field, ranks, message }
+        }
+        Failure::Timeout { ranks, .. } => Error::Timeout { ranks, message },
+        Failure::Interrupted { .. } | Failure::Aborted(_) => Error::Aborted { message },
     }
 }

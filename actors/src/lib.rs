@@ -28,4 +28,9 @@ pub use self::supervisor::membership::Event;
 pub use self::system::{Host, Shared, System, View};
 
 /// Starts the actors that the supervisor looks after.
-fn install_actors(_host: &Host) {}
+fn install_actors(host: &Host) {
+    worker::install(host);
+    topology::install(host);
+    iobench::install(host);
+    profiling::install(host);
+}

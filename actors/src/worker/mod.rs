@@ -1,3 +1,14 @@
-//! A node's work.
+//! The worker: a launcher's child processes, a rank's queue of calls, and the answer to "what are
+//! you doing?".
 
+mod actor;
 pub mod children;
+mod diagnosis;
+mod journal;
+mod queue;
+
+pub(crate) use self::actor::install;
+pub use self::actor::{Describe, Desk, Enlist};
+pub use self::diagnosis::{Stall, Trouble, Verdict};
+pub use self::journal::{Activity, CallLog, CallReport, GroupReport, Journal, Running};
+pub use self::queue::{MAX_PENDING_CALLS, Queue};

@@ -1,14 +1,194 @@
-//! The `bench` job.
+//! The `bench` job: times a collective through the public API, and checks its result.
+
+mod cases;
+mod pairs;
+mod timing;
+
+use anyhow::ensure;
+use clap::ValueEnum;
+use noderun::half::{bf16, f16};
+use noderun::{Algorithm, Group, Node};
+use noderun_actors::units::{parse_size, show_size};
+use serde::Serialize;
+
+use self::cases::{Collective, Number};
+use crate::output::{self, Progress, Table};
+
+/// More than any host of today holds twice over.
+const MAX_BYTES: u64 = 1 << 40;
+const MAX_TENSORS: u32 = 100_000;
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// The call to time
+    #[arg(long, value_enum, default_value_t = Collective::AllReduce)]
+    collective: Collective,
+
+    /// Buffer sizes in bytes; for calls that gather or scatter, of all ranks' blocks together
+    #[arg(long, value_delimiter = ',', value_parser = parse_size, default_value = "8,4K,64K,1M,16M,64M")]
+    sizes: Vec<u64>,
+
+    /// The element type
+    #[arg(long, value_enum, default_value_t = DType::F32)]
+    dtype: DType,
+
+    /// auto, ring, tree, recursive-doubling, halving-doubling, two-level or servers
+    #[arg(long, default_value_t)]
+    algorithm: Algorithm,
+
+    /// Cut the all-reduce's buffer into this many named tensors of unequal sizes, and fuse them
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_TENSORS)))]
+    tensors: Option<u32>,
+
+    /// Measure latency and bandwidth between each pair of hosts instead, and flag a slow host
+    #[arg(long, conflicts_with_all = ["collective", "sizes", "dtype", "algorithm", "tensors"])]
+    pairs: bool,
+
+    /// Print JSON Lines
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum DType {
+    F64,
+    F32,
+    F16,
+    Bf16,
+    I64,
+    I32,
+    U64,
+    U32,
+    U8,
+}
+
+/// One size's result, in the columns of nccl-tests.
+#[derive(Serialize)]
+struct Row {
+    bytes: usize,
+    count: usize,
+    time_us: f64,
+    algbw_gbs: f64,
+    busbw_gbs: f64,
+    wrong: u64,
+}
 
 /// Refuses bad input on the launcher, before any rank starts.
-pub fn check(_: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+pub fn check(args: &Args) -> anyhow::Result<()> {
+    ensure!(
+        args.sizes.iter().all(|&size| size <= MAX_BYTES),
+        "--sizes may be at most {}",
+        show_size(MAX_BYTES)
+    );
+    ensure!(
+        args.tensors.is_none() || args.collective == Collective::AllReduce,
+        "--tensors works with all-reduce only"
+    );
+    let known = args.collective.algorithms();
+    ensure!(
+        args.algorithm == Algorithm::Auto || known.contains(&args.algorithm),
+        "{} has no {} algorithm; use auto{}",
+        name(args.collective),
+        args.algorithm,
+        known.iter().map(|algorithm| format!(", {algorithm}")).collect::<String>()
+    );
+    Ok(())
 }
 
 /// Runs as one rank.
-pub fn run(_: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let node = Node::from_env()?;
+    let world = node.world().with_algorithm(args.algorithm);
+    if args.pairs {
+        pairs::run(&world, args.json)?;
+        return Ok(node.finish()?);
+    }
+    let measure = match args.dtype {
+        DType::F64 => measure::<f64>,
+        DType::F32 => measure::<f32>,
+        DType::F16 => measure::<f16>,
+        DType::Bf16 => measure::<bf16>,
+        DType::I64 => measure::<i64>,
+        DType::I32 => measure::<i32>,
+        DType::U64 => measure::<u64>,
+        DType::U32 => measure::<u32>,
+        DType::U8 => measure::<u8>,
+    };
+    let prints = world.rank() == 0;
+    let progress =
+        if prints { Progress::new("bench", args.sizes.len() as u64) } else { Progress::hidden() };
+    let mut rows = Vec::new();
+    for &size in &args.sizes {
+        progress.set(rows.len() as u64, &show_size(size));
+        let row = measure(&world, args, size as usize)?;
+        if prints && args.json {
+            output::print_json(&row)?;
+        }
+        rows.push(row);
+    }
+    drop(progress);
+    if prints && !args.json {
+        print_table(&world, args, &rows)?;
+    }
+    node.finish()?;
+    ensure!(rows.iter().all(|row| row.wrong == 0), "some elements were wrong; please report this");
+    Ok(())
+}
+
+fn measure<T: Number>(world: &Group, args: &Args, size: usize) -> anyhow::Result<Row> {
+    let mut case = args.collective.prepare::<T>(world, size / size_of::<T>(), args.tensors)?;
+    let seconds = timing::seconds_per_call(world, || case.call())?;
+    let mut wrong = [case.count_wrong()?];
+    world.all_reduce(&mut wrong, noderun::Op::Sum)?;
+    let bytes = case.count() * size_of::<T>();
+    let algbw_gbs = bytes as f64 / seconds / 1e9;
+    let busbw_gbs = algbw_gbs * args.collective.bus_factor(world.size());
+    Ok(Row {
+        bytes,
+        count: case.count(),
+        time_us: seconds * 1e6,
+        algbw_gbs,
+        busbw_gbs,
+        wrong: wrong[0],
+    })
+}
+
+fn print_table(world: &Group, args: &Args, rows: &[Row]) -> anyhow::Result<()> {
+    let hosts = pairs::first_ranks(world).len();
+    let plural = |count| if count == 1 { "" } else { "s" };
+    let (ranks, call, algorithm) = (world.size(), name(args.collective), args.algorithm);
+    output::print(format!(
+        "{call}, {ranks} rank{} on {hosts} host{}, algorithm {algorithm}",
+        plural(ranks),
+        plural(hosts)
+    ))?;
+    let (redop, root) = args.collective.redop_and_root();
+    let mut table = Table::new([
+        "size",
+        "count",
+        "type",
+        "redop",
+        "root",
+        "time (µs)",
+        "algbw (GB/s)",
+        "busbw (GB/s)",
+        "wrong",
+    ]);
+    for row in rows {
+        let figures =
+            [row.time_us, row.algbw_gbs, row.busbw_gbs].map(|figure| format!("{figure:.2}"));
+        let facts = [
+            show_size(row.bytes as u64),
+            row.count.to_string(),
+            name(args.dtype),
+            redop.into(),
+            root.into(),
+        ];
+        table.row(facts.into_iter().chain(figures).chain([row.wrong.to_string()]));
+    }
+    output::print(table)
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

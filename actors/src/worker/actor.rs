@@ -1,0 +1,189 @@
+//! The worker actor. On every node it describes that node; on the coordinator it also looks into
+//! stuck calls.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
+use noderun_transport::{MeshId, NodeId};
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use super::diagnosis::{Answer, Finding, diagnose};
+use super::{Activity, Journal, Stall, Trouble, Verdict};
+use crate::supervisor::membership::message::Report;
+use crate::{Failure, Host, Member, PostError, Remote, Shared};
+
+/// How long a member has to say what it is doing.
+const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+/// Ranks that are stuck in one call report it at about the same time, and share one inquiry.
+const INQUIRY_LIFE: Duration = Duration::from_millis(500);
+/// A mismatch waits this long for the ranks that are just behind, so that it names the odd one.
+const QUORUM_PATIENCE: Duration = Duration::from_millis(250);
+/// The first wait that is logged, unless the deadline is nearer.
+const LONG_WAIT: Duration = Duration::from_secs(4);
+
+/// What outlives a rebuilt worker.
+#[derive(Default)]
+pub struct Desk {
+    /// A rank's calls.
+    pub journal: Journal,
+    /// On a server: starts to sum for a group.
+    pub on_enlist: OnceLock<Box<dyn Fn(Enlist) + Send + Sync>>,
+}
+
+/// Asks what a node is doing, and about one group's calls up to a number.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Describe(pub Option<(MeshId, u64)>);
+
+/// Asks a server to sum for a group. The reply is whether it does.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Enlist {
+    /// The group.
+    pub mesh: MeshId,
+    /// Its ranks, and then its servers.
+    pub members: Vec<Member>,
+}
+
+macro_rules! remote {
+    ($message:ty => $reply:ty) => {
+        impl actix::Message for $message {
+            type Result = $reply;
+        }
+
+        impl Remote for $message {
+            const NAME: &'static str = concat!("worker/", stringify!($message));
+            type Reply = $reply;
+        }
+    };
+}
+remote!(Describe => Activity);
+remote!(Enlist => bool);
+remote!(Stall => Verdict);
+
+type Answers = Vec<(Member, Answer)>;
+
+/// One stuck call, as the coordinator knows it.
+struct Inquiry {
+    opened: Instant,
+    answers: Rc<OnceCell<Answers>>,
+    /// The longest wait that has been logged.
+    logged: Duration,
+}
+
+struct Worker {
+    node: Shared,
+    desk: Arc<Desk>,
+    report: Rc<dyn Fn(Report)>,
+    inquiries: HashMap<MeshId, (u64, Inquiry)>,
+}
+
+pub(crate) fn install(host: &Host) {
+    let desk = Arc::new(Desk::default());
+    host.keep(desk.clone());
+    let (node, report) = (host.node().clone(), Rc::new(host.reporter()));
+    let worker = host.spawn("worker", move || Worker {
+        node: node.clone(),
+        desk: desk.clone(),
+        report: report.clone(),
+        inquiries: HashMap::new(),
+    });
+    host.serve::<Describe, _>(&worker);
+    host.serve::<Enlist, _>(&worker);
+    host.serve::<Stall, _>(&worker);
+}
+
+impl Actor for Worker {
+    type Context = Context<Self>;
+}
+
+impl Handler<Describe> for Worker {
+    type Result = MessageResult<Describe>;
+
+    fn handle(&mut self, Describe(about): Describe, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.desk.journal.activity(about))
+    }
+}
+
+impl Handler<Enlist> for Worker {
+    type Result = bool;
+
+    fn handle(&mut self, enlist: Enlist, _: &mut Context<Self>) -> bool {
+        self.desk.on_enlist.get().map(|start| start(enlist)).is_some()
+    }
+}
+
+impl Handler<Stall> for Worker {
+    type Result = ResponseFuture<Verdict>;
+
+    fn handle(&mut self, stall: Stall, _: &mut Context<Self>) -> Self::Result {
+        let (answers, log) = self.inquiry(&stall);
+        let (node, report) = (self.node.clone(), self.report.clone());
+        Box::pin(async move {
+            let answers = answers.get_or_init(|| ask_members(&node, &stall)).await;
+            let mut finding = diagnose(&stall, answers);
+            if let Finding::Trouble(Report { failure: Failure::Mismatch { .. }, .. }) = finding
+                && !answers.iter().all(|(_, answer)| answer.has_begun(stall.number))
+            {
+                tokio::time::sleep(QUORUM_PATIENCE).await;
+                if let again @ Finding::Trouble(Report {
+                    failure: Failure::Mismatch { .. }, ..
+                }) = diagnose(&stall, &ask_members(&node, &stall).await)
+                {
+                    finding = again;
+                }
+            }
+            match finding {
+                Finding::MovedOn => return Verdict::MovedOn,
+                Finding::Trouble(trouble) => report(trouble),
+                Finding::Waiting(whom) if log => tracing::warn!("{whom}"),
+                Finding::Waiting(_) => {}
+            }
+            Verdict::Wait
+        })
+    }
+}
+
+impl Worker {
+    /// The answers to use for `stall`, and whether its wait is due to be logged.
+    fn inquiry(&mut self, stall: &Stall) -> (Rc<OnceCell<Answers>>, bool) {
+        let timeout = self.node.settings().call_timeout();
+        self.inquiries.retain(|_, (_, inquiry)| inquiry.opened.elapsed() < timeout);
+        let fresh = |logged| Inquiry { opened: Instant::now(), answers: Rc::default(), logged };
+        let (number, inquiry) = self
+            .inquiries
+            .entry(stall.mesh)
+            .or_insert_with(|| (stall.number, fresh(Duration::ZERO)));
+        if *number != stall.number {
+            (*number, *inquiry) = (stall.number, fresh(Duration::ZERO));
+        } else if inquiry.answers.initialized()
+            && (stall.trouble != Trouble::Waiting || inquiry.opened.elapsed() > INQUIRY_LIFE)
+        {
+            *inquiry = fresh(inquiry.logged);
+        }
+        let log = stall.waited >= LONG_WAIT.min(timeout / 4).max(inquiry.logged * 3 / 2);
+        if log {
+            inquiry.logged = stall.waited;
+        }
+        (inquiry.answers.clone(), log)
+    }
+}
+
+async fn ask_members(node: &Shared, stall: &Stall) -> Answers {
+    let Some(roster) = node.roster() else { return Vec::new() };
+    let servers = stall.waiting_on.iter().filter(|id| !stall.members.contains(id));
+    let members: Vec<&Member> =
+        stall.members.iter().chain(servers).filter_map(|&id| roster.member(id)).collect();
+    let ids: Vec<NodeId> = members.iter().map(|member| member.id).collect();
+    let replies =
+        node.post().ask_all(ids, Describe(Some((stall.mesh, stall.number))), ANSWER_PATIENCE).await;
+    let absent = node.view().absent;
+    let answer = |(member, reply): (&Member, Result<Activity, PostError>)| match reply {
+        Ok(activity) => (member.clone(), Answer::Active(activity)),
+        Err(_) if absent.contains(&member.id) => (member.clone(), Answer::Finished),
+        Err(_) => (member.clone(), Answer::Silent),
+    };
+    members.into_iter().zip(replies).map(answer).collect()
+}

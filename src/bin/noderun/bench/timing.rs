@@ -1,0 +1,30 @@
+//! The method: back-to-back calls in batches, the slowest rank of each, the median of all.
+
+use std::time::Instant;
+
+use noderun::{Algorithm, Group, Op, Result};
+
+const BATCHES: usize = 7;
+const BATCH_SECONDS: f64 = 0.03;
+const WARM_UP_CALLS: u32 = 2;
+
+pub fn seconds_per_call(group: &Group, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
+    let group = group.with_algorithm(Algorithm::Auto);
+    let mut batch = |calls: u32| {
+        group.barrier()?;
+        let start = Instant::now();
+        (0..calls).try_for_each(|_| call())?;
+        let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
+        group.all_reduce(&mut seconds, Op::Max).map(|()| seconds[0])
+    };
+    batch(WARM_UP_CALLS)?;
+    let calls = 1 + (BATCH_SECONDS / batch(WARM_UP_CALLS)?.max(1e-8)) as u32;
+    let mut times = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<f64>>>()?;
+    Ok(median(&mut times))
+}
+
+/// The upper median of some values.
+pub fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}

@@ -1,0 +1,119 @@
+//! One file for each algorithm, and the map from a request to its schedule.
+
+mod direct;
+mod doubling;
+mod halving_doubling;
+mod ring;
+mod servers;
+mod tree;
+mod two_level;
+
+use super::schedule::{Action, Blocks, Schedule, Step, Team};
+use super::selection::{Algorithm, Layout};
+
+/// All that a schedule depends on, besides the rank and the layout. Lengths count elements.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Request {
+    /// With whether the whole call is small.
+    AllReduce {
+        algorithm: Algorithm,
+        len: usize,
+        small: bool,
+    },
+    Reduce {
+        algorithm: Algorithm,
+        len: usize,
+        root: usize,
+    },
+    Broadcast {
+        algorithm: Algorithm,
+        len: usize,
+        root: usize,
+    },
+    AllGather {
+        algorithm: Algorithm,
+        blocks: Blocks,
+    },
+    Gather {
+        blocks: Blocks,
+        root: usize,
+    },
+    Scatter {
+        blocks: Blocks,
+        root: usize,
+    },
+    ReduceScatter {
+        blocks: Blocks,
+    },
+    AllToAll {
+        blocks: Blocks,
+    },
+    /// Not a collective: these very steps.
+    Steps([Option<Step>; 2]),
+}
+
+impl Request {
+    pub fn step(action: Action, peer: usize, len: usize) -> Self {
+        Self::Steps([Some(Step { action, peer, range: 0..len }), None])
+    }
+
+    /// The schedule of the member at `position`: a rank, or after the ranks a server.
+    pub fn schedule(&self, layout: &Layout, position: usize) -> Schedule {
+        let mut schedule = Schedule::new();
+        self.write(layout, position, &mut schedule);
+        schedule
+    }
+
+    fn write(&self, layout: &Layout, position: usize, schedule: &mut Schedule) -> Option<()> {
+        use Algorithm::{HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
+
+        let servers =
+            if let Self::AllReduce { algorithm: Servers, .. } = self { layout.servers } else { 0 };
+        let members: Vec<usize> = (0..layout.ranks + servers).collect();
+        match *self {
+            Self::Steps(ref steps) => schedule.extend(steps.iter().flatten().cloned()),
+            Self::AllReduce { algorithm: TwoLevel, len, small } => {
+                two_level::all_reduce(schedule, &layout.hosts, position, 0..len, small)?
+            }
+            _ => {
+                let team = &mut Team::new(&members, position, schedule)?;
+                match *self {
+                    Self::AllReduce { algorithm: Servers, len, .. } => {
+                        servers::all_reduce(team, layout.ranks, len)
+                    }
+                    Self::AllReduce { algorithm: Tree, len, .. } => tree::all_reduce(team, 0..len),
+                    Self::AllReduce { algorithm: RecursiveDoubling, len, .. } => {
+                        doubling::all_reduce(team, 0..len)
+                    }
+                    Self::AllReduce { algorithm: HalvingDoubling, len, .. } => {
+                        halving_doubling::all_reduce(team, 0..len)
+                    }
+                    Self::AllReduce { len, .. } => ring::all_reduce(team, 0..len),
+                    Self::Reduce { algorithm: Ring, len, root } => ring::reduce(team, 0..len, root),
+                    Self::Reduce { len, root, .. } => tree::reduce(team, 0..len, root),
+                    Self::Broadcast { algorithm: Ring, len, root } => {
+                        ring::broadcast(team, 0..len, root)
+                    }
+                    Self::Broadcast { len, root, .. } => tree::broadcast(team, 0..len, root),
+                    Self::AllGather { algorithm: Ring, ref blocks } => {
+                        ring::all_gather(team, blocks)
+                    }
+                    Self::AllGather { algorithm: Tree, ref blocks } => {
+                        tree::all_gather(team, blocks)
+                    }
+                    Self::AllGather { ref blocks, .. } => doubling::all_gather(team, blocks),
+                    Self::Gather { ref blocks, root } => direct::gather(team, blocks, root),
+                    Self::Scatter { ref blocks, root } => direct::scatter(team, blocks, root),
+                    Self::ReduceScatter { ref blocks } => direct::reduce_scatter(team, blocks),
+                    Self::AllToAll { ref blocks } => direct::all_to_all(team, blocks),
+                    Self::Steps(_) => {}
+                }
+            }
+        }
+        Some(())
+    }
+}
+
+fn powers_of_two_below(bound: usize) -> impl Iterator<Item = usize> {
+    (0..usize::BITS).map(|power| 1 << power).take_while(move |&value| value < bound)
+}

@@ -1,0 +1,182 @@
+//! Which algorithm runs a call. The rules use only facts that all ranks of a group share.
+//!
+//! docs/performance.md has the measurements behind the thresholds.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::element::by_name;
+use crate::Error;
+
+/// How a collective moves its data; see [`Group::with_algorithm`](crate::Group::with_algorithm).
+///
+/// Results differ between algorithms only in the order of floating-point operations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// Chosen for each call, by its size and where the ranks are.
+    #[default]
+    Auto,
+    /// A ring, or a chain for broadcast and reduce. The fewest bytes, in the most steps.
+    Ring,
+    /// A binomial tree. The fewest messages.
+    Tree,
+    /// For all-reduce and all-gather. The fewest steps.
+    RecursiveDoubling,
+    /// For all-reduce. About a ring's bytes, in twice the steps of recursive doubling.
+    HalvingDoubling,
+    /// For all-reduce. Within hosts, then between them.
+    TwoLevel,
+    /// For all-reduce. The job's servers (`noderun serve`) do the sums.
+    Servers,
+}
+
+use Algorithm::{Auto, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
+
+impl Algorithm {
+    const NAMES: [(Self, &str); 7] = [
+        (Auto, "auto"),
+        (Ring, "ring"),
+        (Tree, "tree"),
+        (RecursiveDoubling, "recursive-doubling"),
+        (HalvingDoubling, "halving-doubling"),
+        (TwoLevel, "two-level"),
+        (Servers, "servers"),
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        Self::NAMES[self as usize].1
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(self.name())
+    }
+}
+
+impl FromStr for Algorithm {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        by_name(&Self::NAMES, text, "an algorithm")
+    }
+}
+
+/// Where a group's members are.
+#[derive(Clone, Debug)]
+pub(crate) struct Layout {
+    pub ranks: usize,
+    /// The ranks that share memory, for each host. Over QUIC alone, each rank counts as a host.
+    pub hosts: Vec<Vec<usize>>,
+    pub servers: usize,
+}
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Up to this size a call's time is mostly latency.
+pub(crate) const SMALL_BYTES: usize = 16 * KIB;
+/// A reduction is done window by window. In shared memory, each stays in cache from its first
+/// pass to its second.
+const CACHED_WINDOW_BYTES: usize = 512 * KIB;
+/// On a network each window costs a pause, so they are as large as scratch memory may be.
+const NETWORK_WINDOW_BYTES: usize = 16 * MIB;
+
+/// The algorithm for calls of up to so many bytes. The last rule takes any size.
+type Rules = &'static [(usize, Algorithm)];
+const ANY: usize = usize::MAX;
+
+const PAIR_IN_MEMORY: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, Ring)];
+const ONE_HOST: Rules = &[(SMALL_BYTES, RecursiveDoubling), (ANY, HalvingDoubling)];
+const ONE_HOST_UNEVEN: Rules =
+    &[(SMALL_BYTES, RecursiveDoubling), (256 * KIB, HalvingDoubling), (ANY, Ring)];
+const PAIR_ON_NETWORK: Rules = &[(ANY, RecursiveDoubling)];
+const NETWORK: Rules = &[(SMALL_BYTES, RecursiveDoubling), (MIB, HalvingDoubling), (ANY, Ring)];
+const NETWORK_UNEVEN: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, Ring)];
+const SHARED_HOSTS: Rules = &[(ANY, TwoLevel)];
+const ALL_GATHER: Rules = &[(256 * KIB, RecursiveDoubling), (ANY, Ring)];
+const ROOTED: Rules = &[(128 * KIB, Tree), (ANY, Ring)];
+
+fn apply(rules: Rules, bytes: usize) -> Algorithm {
+    rules.iter().find(|&&(most, _)| bytes <= most).map_or(Ring, |&(_, algorithm)| algorithm)
+}
+
+impl Layout {
+    pub fn all_reduce(&self, asked: Algorithm, bytes: usize) -> Algorithm {
+        if asked != Auto {
+            return asked;
+        }
+        if bytes >= 256 * KIB && self.servers_win() {
+            return Servers;
+        }
+        let rules = match (self.hosts.len(), self.ranks) {
+            (1, 2) => PAIR_IN_MEMORY,
+            (1, ranks) if ranks.is_power_of_two() => ONE_HOST,
+            (1, _) => ONE_HOST_UNEVEN,
+            (hosts, ranks) if hosts < ranks => SHARED_HOSTS,
+            (_, 2) => PAIR_ON_NETWORK,
+            (_, ranks) if ranks.is_power_of_two() => NETWORK,
+            _ => NETWORK_UNEVEN,
+        };
+        apply(rules, bytes)
+    }
+
+    /// Compares the busiest network port each way, in buffers sent, with a tenth for the extra hop.
+    fn servers_win(&self) -> bool {
+        let hosts = self.hosts.len() as f64;
+        let per_host = self.hosts.iter().map(Vec::len).max().unwrap_or(1) as f64;
+        self.servers > 0
+            && 1.1 * per_host.max(self.ranks as f64 / self.servers as f64)
+                < 2.0 * (hosts - 1.0) / hosts
+    }
+
+    pub fn all_gather(&self, asked: Algorithm, bytes: usize) -> Algorithm {
+        if matches!(asked, Ring | Tree | RecursiveDoubling) {
+            asked
+        } else {
+            apply(ALL_GATHER, bytes)
+        }
+    }
+
+    /// For broadcast and reduce.
+    pub fn rooted(&self, asked: Algorithm, bytes: usize) -> Algorithm {
+        if matches!(asked, Ring | Tree) { asked } else { apply(ROOTED, bytes) }
+    }
+
+    pub fn window_bytes(&self, algorithm: Algorithm) -> usize {
+        match self.hosts.len() == 1 && algorithm != Servers {
+            true => CACHED_WINDOW_BYTES.max(self.ranks * 64 * KIB).min(NETWORK_WINDOW_BYTES),
+            false => NETWORK_WINDOW_BYTES,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn hosts(ranks: usize, servers: usize) -> Layout {
+        Layout { ranks, hosts: (0..ranks).map(|rank| vec![rank]).collect(), servers }
+    }
+
+    #[test]
+    fn servers_are_chosen_only_where_they_win() {
+        assert_eq!(hosts(4, 4).all_reduce(Auto, 16 * MIB), Servers);
+        assert_eq!(hosts(4, 3).all_reduce(Auto, 16 * MIB), Servers);
+        for (layout, bytes) in [(hosts(4, 2), 16 * MIB), (hosts(2, 8), 16 * MIB), (hosts(4, 4), 8)]
+        {
+            assert_ne!(layout.all_reduce(Auto, bytes), Servers, "{layout:?}");
+        }
+    }
+
+    #[test]
+    fn every_algorithm_is_found_by_its_own_name() {
+        for (algorithm, _) in Algorithm::NAMES {
+            assert_eq!(
+                algorithm.to_string().to_uppercase().parse::<Algorithm>().unwrap(),
+                algorithm
+            );
+        }
+    }
+}

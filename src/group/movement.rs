@@ -1,0 +1,201 @@
+//! The calls that move elements without combining them.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use ndarray::{Array, Dimension};
+
+use super::Group;
+use super::call::{Call, Kind};
+use crate::buffer::{Packed, elements, zeros};
+use crate::collectives::algorithms::Request;
+use crate::collectives::element::sealed::Typed;
+use crate::collectives::schedule::Blocks;
+use crate::{Buffer, BufferMut, Element, Error, Result};
+
+/// A buffer's array with one more axis, in front.
+type Stacked<B> = Array<<B as Buffer>::Element, <<B as Buffer>::Dim as Dimension>::Larger>;
+
+impl Group {
+    /// Copies the buffer of `root` into every other rank's.
+    #[track_caller]
+    pub fn broadcast<B: BufferMut + ?Sized>(&self, buffer: &mut B, root: usize) -> Result<()> {
+        let mut packed = Packed::new(buffer.as_buffer_view_mut());
+        let call = self.call(Kind::Broadcast).on(B::Element::DTYPE, packed.shape()).with_root(root);
+        self.broadcast_bytes(&call, packed.bytes(), root)?;
+        packed.write_back();
+        Ok(())
+    }
+
+    pub(super) fn broadcast_bytes(&self, call: &Call, bytes: &mut [u8], root: usize) -> Result<()> {
+        let algorithm = self.shared.channel.layout.rooted(self.algorithm, bytes.len());
+        let request = Request::Broadcast { algorithm, len: bytes.len(), root };
+        self.perform(call, algorithm.name(), |turn| turn.exchange(&request, 1, &[], bytes))
+    }
+
+    /// Every rank's buffer, stacked along a new first axis in rank order.
+    #[track_caller]
+    pub fn all_gather<B: Buffer + ?Sized>(&self, buffer: &B) -> Result<Stacked<B>> {
+        let view = buffer.as_buffer_view();
+        let call = self.call(Kind::AllGather).on(B::Element::DTYPE, view.shape());
+        let all = self.collect(&call, &elements(&view), self.equal_blocks(view.len()), None)?;
+        Ok(self.stack(all, view.raw_dim()))
+    }
+
+    /// Every rank's elements in row-major order, by rank. Their numbers may differ.
+    #[track_caller]
+    pub fn all_gather_varied<B: Buffer + ?Sized>(
+        &self,
+        buffer: &B,
+    ) -> Result<Vec<Vec<B::Element>>> {
+        let (call, own) = (self.call(Kind::AllGatherVaried), elements(&buffer.as_buffer_view()));
+        let lengths: Vec<usize> = self
+            .gather_words(call.clone(), [own.len() as u64])?
+            .iter()
+            .map(|&[len]| len as usize)
+            .collect();
+        let all = self.collect_varied(call, &own, &lengths, None)?;
+        Ok(cut(&all, &lengths).map(<[_]>::to_vec).collect())
+    }
+
+    /// As [`all_gather`](Self::all_gather), but only `root` gets the result.
+    #[track_caller]
+    pub fn gather<B: Buffer + ?Sized>(
+        &self,
+        buffer: &B,
+        root: usize,
+    ) -> Result<Option<Stacked<B>>> {
+        let view = buffer.as_buffer_view();
+        let call = self.call(Kind::Gather).on(B::Element::DTYPE, view.shape()).with_root(root);
+        let all =
+            self.collect(&call, &elements(&view), self.equal_blocks(view.len()), Some(root))?;
+        Ok((self.rank() == root).then(|| self.stack(all, view.raw_dim())))
+    }
+
+    /// Cuts the `source` of `root` into equal blocks in row-major order, and fills each rank's
+    /// `share` with one. The other ranks' `source` is ignored, and may be empty.
+    #[track_caller]
+    pub fn scatter<S, B>(&self, source: &S, share: &mut B, root: usize) -> Result<()>
+    where
+        S: Buffer + ?Sized,
+        B: BufferMut<Element = S::Element> + ?Sized,
+    {
+        let mut packed = Packed::new(share.as_buffer_view_mut());
+        let call = self.call(Kind::Scatter).on(B::Element::DTYPE, packed.shape()).with_root(root);
+        let blocks = Blocks::even(0..call.len() * self.size(), self.size());
+        let mut input = Default::default();
+        if self.rank() == root {
+            input = elements(&source.as_buffer_view());
+            if input.len() != call.len() * self.size() {
+                let message = format!(
+                    "scatter got {} elements for {} shares of {}",
+                    input.len(),
+                    self.size(),
+                    call.len()
+                );
+                return Err(self.refuse(&call, Error::invalid(message)));
+            }
+            packed.bytes().copy_from_slice(cast_slice(&input[blocks.one(root)]));
+        }
+        let request = Request::Scatter { blocks, root };
+        self.perform(&call, "direct", |turn| {
+            turn.exchange(&request, size_of::<B::Element>(), cast_slice(&input), packed.bytes())
+        })?;
+        packed.write_back();
+        Ok(())
+    }
+
+    /// Cuts each rank's buffer into one equal block for each rank, in row-major order, and returns
+    /// the blocks that are meant for this one, in rank order.
+    #[track_caller]
+    pub fn all_to_all<B: Buffer + ?Sized>(&self, buffer: &B) -> Result<Vec<B::Element>> {
+        let view = buffer.as_buffer_view();
+        let call = self.call(Kind::AllToAll).on(B::Element::DTYPE, view.shape());
+        if !view.len().is_multiple_of(self.size()) {
+            let message = format!(
+                "all_to_all got {} elements, which {} ranks cannot share equally",
+                view.len(),
+                self.size()
+            );
+            return Err(self.refuse(&call, Error::invalid(message)));
+        }
+        let (input, blocks) = (elements(&view), Blocks::even(0..view.len(), self.size()));
+        let mut output = zeros(Some(input.len())).map_err(|error| self.refuse(&call, error))?;
+        output[blocks.one(self.rank())].copy_from_slice(&input[blocks.one(self.rank())]);
+        let request = Request::AllToAll { blocks };
+        self.perform(&call, "direct", |turn| {
+            turn.exchange(
+                &request,
+                size_of::<B::Element>(),
+                cast_slice(&input),
+                cast_slice_mut(&mut output),
+            )
+        })?;
+        Ok(output)
+    }
+
+    /// A few words from every rank, for calls that must agree on something first.
+    pub(super) fn gather_words<const N: usize>(
+        &self,
+        call: Call,
+        own: [u64; N],
+    ) -> Result<Vec<[u64; N]>> {
+        let all = self.collect(&call.on(u64::DTYPE, &[N]), &own, self.equal_blocks(N), None)?;
+        Ok(all.as_chunks().0.to_vec())
+    }
+
+    /// Every rank's elements end to end, given their numbers, on `root` or else on all.
+    pub(super) fn collect_varied<T: Element>(
+        &self,
+        call: Call,
+        own: &[T],
+        lengths: &[usize],
+        root: Option<usize>,
+    ) -> Result<Vec<T>> {
+        let blocks = Blocks::of_lengths(lengths);
+        let total = blocks.as_ref().map_or(0, |blocks| blocks.span(0..self.size()).end);
+        self.collect(&call.on(T::DTYPE, &[total]), own, blocks, root)
+    }
+
+    fn equal_blocks(&self, len: usize) -> Option<Blocks> {
+        Some(Blocks::even(0..len.checked_mul(self.size())?, self.size()))
+    }
+
+    /// `blocks` is `None` if their total overflows.
+    fn collect<T: Element>(
+        &self,
+        call: &Call,
+        own: &[T],
+        blocks: Option<Blocks>,
+        root: Option<usize>,
+    ) -> Result<Vec<T>> {
+        let is_wanted = root.is_none_or(|root| root == self.rank());
+        let len = blocks
+            .as_ref()
+            .map(|blocks| if is_wanted { blocks.span(0..self.size()).end } else { 0 });
+        let mut all = zeros::<T>(len).map_err(|error| self.refuse(call, error))?;
+        let blocks = blocks.unwrap_or(Blocks::even(0..0, 1));
+        if is_wanted {
+            all[blocks.one(self.rank())].copy_from_slice(own);
+        }
+        let algorithm = self.shared.channel.layout.all_gather(self.algorithm, size_of_val(&*all));
+        let (name, request) = match root {
+            Some(root) => ("direct", Request::Gather { blocks, root }),
+            None => (algorithm.name(), Request::AllGather { algorithm, blocks }),
+        };
+        self.perform(call, name, |turn| {
+            turn.exchange(&request, size_of::<T>(), cast_slice(own), cast_slice_mut(&mut all))
+        })?;
+        Ok(all)
+    }
+
+    fn stack<T, D: Dimension>(&self, all: Vec<T>, each: D) -> Array<T, D::Larger> {
+        let mut shape = D::Larger::zeros(each.ndim() + 1);
+        shape[0] = self.size();
+        shape.slice_mut()[1..].copy_from_slice(each.slice());
+        Array::from_shape_vec(shape, all).expect("there is one block of that shape for each rank")
+    }
+}
+
+/// Consecutive pieces of these lengths.
+pub(super) fn cut<'a, T>(mut all: &'a [T], lengths: &'a [usize]) -> impl Iterator<Item = &'a [T]> {
+    lengths.iter().map_while(move |&len| all.split_off(..len))
+}

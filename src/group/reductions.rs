@@ -1,0 +1,296 @@
+//! The calls that combine elements, and the barrier.
+
+use super::Group;
+use super::call::{Call, Kind};
+use super::channel::Turn;
+use crate::buffer::{Packed, elements, zeros};
+use crate::collectives::algorithms::Request;
+use crate::collectives::element::DType;
+use crate::collectives::element::sealed::Typed;
+use crate::collectives::executor::{Data, Memory};
+use crate::collectives::kernels::{Kernel, Reduction};
+use crate::collectives::schedule::Blocks;
+use crate::collectives::selection::SMALL_BYTES;
+use crate::{Algorithm, Buffer, BufferMut, Error, Op, Result};
+
+impl Group {
+    /// Returns once every rank has called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        self.all_reduce_memory(&self.call(Kind::Barrier), DType::U8, Op::Max, &mut [0][..], 1)
+    }
+
+    /// Combines the ranks' buffers element by element, in place. All ranks get the same bits.
+    #[track_caller]
+    #[inline]
+    pub fn all_reduce<B: BufferMut + ?Sized>(&self, buffer: &mut B, op: Op) -> Result<()> {
+        let mut packed = Packed::new(buffer.as_buffer_view_mut());
+        let call = self.call(Kind::AllReduce).on(B::Element::DTYPE, packed.shape()).with_op(op);
+        self.all_reduce_memory(&call, B::Element::DTYPE, op, packed.bytes(), call.len())?;
+        packed.write_back();
+        Ok(())
+    }
+
+    /// One all-reduce over many tensors, which costs about as much as one over a buffer of their
+    /// total size. They are paired across ranks by name, in whatever order each rank lists them.
+    ///
+    /// ```
+    /// use std::collections::HashMap;
+    ///
+    /// noderun::local(2, |node| {
+    ///     let mut gradients = HashMap::from([("weight", vec![1.0f32; 6]), ("bias", vec![0.5; 2])]);
+    ///     node.world().all_reduce_named(&mut gradients, noderun::Op::Sum)?;
+    ///     assert_eq!(gradients["bias"], [1.0, 1.0]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), noderun::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn all_reduce_named<'a, N: AsRef<str>, B: BufferMut + ?Sized + 'a>(
+        &self,
+        tensors: impl IntoIterator<Item = (N, &'a mut B)>,
+        op: Op,
+    ) -> Result<()> {
+        let mut tensors: Vec<_> = tensors
+            .into_iter()
+            .map(|(name, tensor)| (name, Packed::new(tensor.as_buffer_view_mut())))
+            .collect();
+        tensors.sort_by(|(a, _), (b, _)| a.as_ref().cmp(b.as_ref()));
+        let described = tensors
+            .iter()
+            .map(|(name, tensor)| format!("{} {:?}", name.as_ref(), tensor.shape()))
+            .collect();
+        let len = tensors.iter().map(|(_, tensor)| tensor.shape().iter().product::<usize>()).sum();
+        let call = self
+            .call(Kind::AllReduceNamed)
+            .on(B::Element::DTYPE, &[len])
+            .with_op(op)
+            .with_tensors(described);
+        if let Some([(name, _), _]) =
+            tensors.array_windows().find(|[(a, _), (b, _)]| a.as_ref() == b.as_ref())
+        {
+            return Err(self.refuse(
+                &call,
+                Error::invalid(format!(
+                    "two tensors are named {:?}; each needs its own name",
+                    name.as_ref()
+                )),
+            ));
+        }
+        let mut pieces = Pieces::new(tensors.iter_mut().map(|(_, tensor)| tensor.bytes()));
+        self.all_reduce_memory(&call, B::Element::DTYPE, op, &mut pieces, len)?;
+        tensors.into_iter().for_each(|(_, tensor)| tensor.write_back());
+        Ok(())
+    }
+
+    /// Combines the ranks' buffers into that of `root`. The others' stay as they are.
+    #[track_caller]
+    pub fn reduce<B: BufferMut + ?Sized>(&self, buffer: &mut B, op: Op, root: usize) -> Result<()> {
+        let (mut packed, dtype) = (Packed::new(buffer.as_buffer_view_mut()), B::Element::DTYPE);
+        let call = self.call(Kind::Reduce).on(dtype, packed.shape()).with_op(op).with_root(root);
+        let algorithm = self.shared.channel.layout.rooted(self.algorithm, call.bytes());
+        let windows = Windows {
+            dtype,
+            reduction: Reduction::new(dtype, op),
+            len: call.len(),
+            algorithm,
+            keeps_result: root == self.rank(),
+        };
+        self.perform(&call, algorithm.name(), |turn| {
+            windows.run(turn, packed.bytes(), |len| Request::Reduce { algorithm, len, root })
+        })?;
+        packed.write_back();
+        Ok(())
+    }
+
+    /// Combines the ranks' buffers, and gives each rank one block of the result, in rank order.
+    /// If the length does not divide evenly, the first ranks get one element more.
+    #[track_caller]
+    pub fn reduce_scatter<B: Buffer + ?Sized>(
+        &self,
+        buffer: &B,
+        op: Op,
+    ) -> Result<Vec<B::Element>> {
+        let (view, dtype) = (buffer.as_buffer_view(), B::Element::DTYPE);
+        let call = self.call(Kind::ReduceScatter).on(dtype, view.shape()).with_op(op);
+        let (input, blocks) = (elements(&view), Blocks::even(0..view.len(), self.size()));
+        let mut share = input[blocks.one(self.rank())].to_vec();
+        let Reduction { wire, combine, convert, finish } = Reduction::new(dtype, op);
+        let request = Request::ReduceScatter { blocks };
+        let run = |turn: &mut Turn, input: &[u8], share: &mut [u8]| {
+            turn.run(
+                &request,
+                wire.size(),
+                Data { input, buffer: share, base: 0, combine: Some(combine) },
+            )?;
+            finish.inspect(|finish| finish(share, self.size()));
+            Ok(())
+        };
+        self.perform(&call, "direct", |turn| {
+            let Some((widen, narrow)) = convert else {
+                return run(
+                    turn,
+                    bytemuck::cast_slice(&input),
+                    bytemuck::cast_slice_mut(&mut share),
+                );
+            };
+            let mut widened = |narrow: &[B::Element]| {
+                let bytes = narrow.len() * wire.size();
+                let mut wide = zeros::<i128>(Some(bytes.div_ceil(size_of::<i128>())))
+                    .map_err(|error| turn.abandon(error))?;
+                widen(
+                    &mut bytemuck::cast_slice_mut(&mut wide)[..bytes],
+                    bytemuck::cast_slice(narrow),
+                );
+                Ok::<_, Error>((wide, bytes))
+            };
+            let ((wide_input, input_bytes), (mut wide_share, share_bytes)) =
+                (widened(&input)?, widened(&share)?);
+            let wide_share = &mut bytemuck::cast_slice_mut(&mut wide_share)[..share_bytes];
+            run(turn, &bytemuck::cast_slice(&wide_input)[..input_bytes], wide_share)?;
+            narrow(bytemuck::cast_slice_mut(&mut share), wide_share);
+            Ok(())
+        })?;
+        Ok(share)
+    }
+
+    fn all_reduce_memory<M: Memory + ?Sized>(
+        &self,
+        call: &Call,
+        dtype: DType,
+        op: Op,
+        memory: &mut M,
+        len: usize,
+    ) -> Result<()> {
+        if len == 0 {
+            // A byte that depends on every rank lets every rank see a mismatch.
+            return self.all_reduce_memory(call, DType::U8, Op::Max, &mut [0][..], 1);
+        }
+        let (layout, reduction) = (&self.shared.channel.layout, Reduction::new(dtype, op));
+        let bytes = len * reduction.wire.size();
+        let algorithm = layout.all_reduce(self.algorithm, bytes);
+        if algorithm == Algorithm::Servers && layout.servers == 0 {
+            return Err(self.refuse(call, Error::invalid("the servers algorithm needs a job with servers; start `noderun serve`, and launch with --servers")));
+        }
+        let windows = Windows { dtype, reduction, len, algorithm, keeps_result: true };
+        self.perform(call, algorithm.name(), |turn| {
+            if algorithm == Algorithm::Servers {
+                super::server::brief(&self.shared.channel, turn, reduction.wire, op, len)?;
+            }
+            windows.run(turn, memory, |len| Request::AllReduce {
+                algorithm,
+                len,
+                small: bytes <= SMALL_BYTES,
+            })
+        })
+    }
+}
+
+/// The name in a fused call's description, if it has just one tensor.
+pub(super) fn only_name(tensors: &[String]) -> Option<&str> {
+    let [tensor] = tensors else { return None };
+    tensor.rsplit_once(" [").map(|(name, _)| name)
+}
+
+/// A reduction done a window at a time, which keeps it in cache and bounds its scratch memory.
+struct Windows {
+    dtype: DType,
+    reduction: Reduction,
+    len: usize,
+    algorithm: Algorithm,
+    keeps_result: bool,
+}
+
+impl Windows {
+    #[inline]
+    fn run<M: Memory + ?Sized>(
+        &self,
+        turn: &mut Turn,
+        memory: &mut M,
+        request: impl Fn(usize) -> Request,
+    ) -> Result<()> {
+        let Reduction { wire, combine, convert, finish } = self.reduction;
+        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), turn.layout().ranks);
+        let window = turn.layout().window_bytes(self.algorithm) >> unit.trailing_zeros();
+        let copy: Kernel = |target, source| target.copy_from_slice(source);
+        let staged = convert.or((!self.keeps_result).then_some((copy, copy)));
+        let mut start = 0;
+        loop {
+            let len = window.min(self.len - start);
+            let own = start * own_unit..(start + len) * own_unit;
+            if let Some((widen, narrow)) = staged {
+                let mut staging = std::mem::take(&mut turn.state.staging);
+                staging.resize(staging.len().max((len * unit).div_ceil(size_of::<u128>())), 0);
+                let buffer = &mut bytemuck::cast_slice_mut(&mut staging)[..len * unit];
+                let wide = |at: usize, piece: &[u8]| {
+                    at / own_unit * unit..(at + piece.len()) / own_unit * unit
+                };
+                each_piece(memory, own.clone(), |at, piece| {
+                    widen(&mut buffer[wide(at, piece)], piece)
+                });
+                turn.run(
+                    &request(len),
+                    unit,
+                    Data { input: &[], buffer, base: 0, combine: Some(combine) },
+                )?;
+                if self.keeps_result {
+                    finish.inspect(|finish| finish(buffer, ranks));
+                    each_piece(memory, own, |at, piece| narrow(piece, &buffer[wide(at, piece)]));
+                }
+                turn.state.staging = staging;
+            } else {
+                turn.run(
+                    &request(len),
+                    unit,
+                    Data { input: &[], buffer: memory, base: own.start, combine: Some(combine) },
+                )?;
+                finish.inspect(|finish| each_piece(memory, own, |_, piece| finish(piece, ranks)));
+            }
+            start += len;
+            if start == self.len {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Calls `visit` with each piece of `range`, and its offset within the range.
+fn each_piece<M: Memory + ?Sized>(
+    memory: &mut M,
+    range: std::ops::Range<usize>,
+    mut visit: impl FnMut(usize, &mut [u8]),
+) {
+    let mut at = 0;
+    while at < range.len() {
+        let piece = memory.piece_from(range.start + at);
+        let length = piece.len().min(range.len() - at);
+        visit(at, &mut piece[..length]);
+        at += length;
+    }
+}
+
+/// Many tensors as one buffer, without a copy.
+struct Pieces<'a> {
+    /// Each with the offset of its end.
+    pieces: Vec<(usize, &'a mut [u8])>,
+}
+
+impl<'a> Pieces<'a> {
+    fn new(tensors: impl Iterator<Item = &'a mut [u8]>) -> Self {
+        let mut end = 0;
+        let with_end = |piece: &'a mut [u8]| {
+            end += piece.len();
+            (end, piece)
+        };
+        Self { pieces: tensors.map(with_end).collect() }
+    }
+}
+
+impl Memory for Pieces<'_> {
+    fn piece_from(&mut self, offset: usize) -> &mut [u8] {
+        let index = self.pieces.partition_point(|&(end, _)| end <= offset);
+        let (end, piece) = &mut self.pieces[index];
+        let start = *end - piece.len();
+        &mut piece[offset - start..]
+    }
+}

@@ -1,0 +1,233 @@
+//! What a call does while it cannot go on: spin, yield, sleep, ask why, and in the end give up.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use noderun_actors::supervisor::membership::lost;
+use noderun_actors::supervisor::membership::message::Report;
+use noderun_actors::units::show_duration;
+use noderun_actors::worker::{Stall, Trouble, Verdict};
+use noderun_actors::{Failure, Loss};
+
+use super::channel::Channel;
+use crate::collectives::executor::Fault;
+use crate::{Error, Result};
+
+/// Passes without a system call, where each rank has a CPU: a few microseconds' worth.
+const SPINS: u32 = 256;
+/// Waking a sleeper takes tens of microseconds, so a short wait is cheaper awake.
+const STAY_AWAKE: Duration = Duration::from_micros(1500);
+/// Where ranks share CPUs, one that stays awake takes time from the rest.
+const STAY_AWAKE_CROWDED: Duration = Duration::from_micros(300);
+/// The wait after which the coordinator is first asked why, and then after twice as long each time.
+const FIRST_INQUIRY: Duration = Duration::from_secs(1);
+const LONGEST_BETWEEN_INQUIRIES: Duration = Duration::from_secs(30);
+/// How long the coordinator may take over a verdict that is sure to come.
+const VERDICT_PATIENCE: Duration = Duration::from_millis(2500);
+
+pub(super) struct Watch<'a> {
+    channel: &'a Channel,
+    number: u64,
+    is_timed: bool,
+    spins: u32,
+    /// When the present wait began, if the clock has been read.
+    since: Option<Instant>,
+    next_inquiry: Duration,
+    earlier_waits: Duration,
+}
+
+impl<'a> Watch<'a> {
+    #[inline]
+    pub fn new(channel: &'a Channel, number: u64, is_timed: bool) -> Self {
+        Self {
+            channel,
+            number,
+            is_timed,
+            spins: 0,
+            since: None,
+            next_inquiry: Duration::ZERO,
+            earlier_waits: Duration::ZERO,
+        }
+    }
+
+    /// For a wait outside the executor.
+    pub fn since(channel: &'a Channel, number: u64, since: Instant) -> Self {
+        Self { since: Some(since), ..Self::new(channel, number, false) }
+    }
+
+    #[inline]
+    pub fn advanced(&mut self) {
+        self.spins = 0;
+        if let Some(since) = self.since.take()
+            && self.is_timed
+        {
+            self.earlier_waits += since.elapsed();
+        }
+    }
+
+    pub fn total_wait(&self, now: Instant) -> Duration {
+        self.earlier_waits + self.since.map_or(Duration::ZERO, |since| now - since)
+    }
+
+    /// Lets a moment pass, or says how long the caller may sleep. `moved` is whether packets did.
+    #[inline]
+    pub fn blocked(
+        &mut self,
+        moved: bool,
+        waiting_on: impl Fn() -> Vec<usize>,
+    ) -> Option<Result<Duration>> {
+        let epoch = &self.channel.epoch;
+        self.spins = self.spins.saturating_add(1);
+        if self.spins <= SPINS && !epoch.is_crowded && !self.is_timed {
+            std::hint::spin_loop();
+            return None;
+        }
+        let now = Instant::now();
+        if self.since.is_none() {
+            self.next_inquiry = FIRST_INQUIRY.min(epoch.job.system.settings().call_timeout() / 2);
+        }
+        let since = *self.since.get_or_insert(now);
+        if now - since < if epoch.is_crowded { STAY_AWAKE_CROWDED } else { STAY_AWAKE } {
+            std::thread::yield_now();
+            return None;
+        }
+        Some(self.keep_waiting(since, now - since, waiting_on()))
+            .filter(|nap| !moved || nap.is_err())
+    }
+
+    #[cold]
+    fn keep_waiting(
+        &mut self,
+        since: Instant,
+        waited: Duration,
+        peers: Vec<usize>,
+    ) -> Result<Duration> {
+        let channel = self.channel;
+        channel.log.note_wait(since, self.ranks(&peers));
+        let timeout = channel.epoch.job.system.settings().call_timeout();
+        if waited >= timeout {
+            return Err(self.expire(&peers));
+        }
+        if waited >= self.next_inquiry {
+            self.next_inquiry = waited + waited.min(LONGEST_BETWEEN_INQUIRIES);
+            self.inquire(Trouble::Waiting, &peers);
+        }
+        Ok(self.next_inquiry.min(timeout) - waited)
+    }
+
+    /// The error for a call whose deadline has passed.
+    pub fn expire(&self, peers: &[usize]) -> Error {
+        let whom: Vec<String> =
+            peers.iter().map(|&peer| self.channel.members[peer].to_string()).collect();
+        let message = format!(
+            "timeout: {} has waited {} for {}. If it only needs longer, raise --timeout",
+            self.call(),
+            show_duration(self.waited()),
+            whom.join(" and ")
+        );
+        let fallback = Report {
+            culprits: Vec::new(),
+            failure: Failure::Timeout { ranks: self.ranks(peers), message },
+        };
+        self.await_verdict(Trouble::Expired, peers, VERDICT_PATIENCE, fallback)
+    }
+
+    /// The error for a broken link or a foreign header. What this rank saw is seldom the first
+    /// cause, so it waits to be told.
+    #[cold]
+    pub fn explain(&self, Fault { peer, cause }: Fault) -> Error {
+        let (me, other) = (&self.channel.members[self.channel.me], &self.channel.members[peer]);
+        let Some(cause) = cause else { return self.foreign_header(peer) };
+        let report = lost(
+            other,
+            Loss::Other(format!("has no working link to {me}, in {}: {cause}", self.call())),
+        );
+        let patience = match cause.kind() {
+            // Both ends have just spoken, so there is no death to wait for.
+            io::ErrorKind::NotConnected => Duration::ZERO,
+            _ => self.channel.epoch.job.system.settings().silence_timeout() + VERDICT_PATIENCE,
+        };
+        self.await_verdict(Trouble::Closed, &[peer], patience, report)
+    }
+
+    pub fn foreign_header(&self, peer: usize) -> Error {
+        let (me, other) = (&self.channel.members[self.channel.me], &self.channel.members[peer]);
+        let message = format!(
+            "ranks disagree on a call: {me} is in {}, and got the data of another call from {other}. Every rank must make the same calls with the same arguments",
+            self.call()
+        );
+        let failure = Failure::Mismatch {
+            call: self.number,
+            field: "arguments".into(),
+            ranks: other.ranks().collect(),
+            message,
+        };
+        self.await_verdict(
+            Trouble::Foreign,
+            &[peer],
+            VERDICT_PATIENCE,
+            Report { culprits: Vec::new(), failure },
+        )
+    }
+
+    /// Asks the coordinator until the epoch ends, and after `patience` reports `fallback`.
+    fn await_verdict(
+        &self,
+        trouble: Trouble,
+        peers: &[usize],
+        patience: Duration,
+        fallback: Report,
+    ) -> Error {
+        let (epoch, started) = (&self.channel.epoch, Instant::now());
+        while let Some(left) = patience.checked_sub(started.elapsed()) {
+            self.inquire(trouble, peers);
+            if let Some(error) = epoch.await_end(left.min(FIRST_INQUIRY)) {
+                return error;
+            }
+        }
+        let failure = fallback.failure.clone();
+        epoch.job.system.report(fallback);
+        let election = 8 * epoch.job.system.settings().silence_timeout() + 5 * VERDICT_PATIENCE;
+        epoch.await_end(election).unwrap_or_else(|| crate::error::from_failure(failure))
+    }
+
+    /// Has the coordinator look into this call, without waiting for it.
+    pub fn inquire(&self, trouble: Trouble, peers: &[usize]) {
+        let Channel { epoch, id, layout, is_collective, .. } = self.channel;
+        let system = &epoch.job.system;
+        let Some(coordinator) = system.view().coordinator else { return };
+        let stall = Stall {
+            mesh: *id,
+            members: self.channel.ids(0..layout.ranks),
+            is_collective: *is_collective,
+            number: self.number,
+            call: self.call(),
+            reporter: system.id(),
+            waiting_on: self.channel.ids(peers.iter().copied()),
+            waited: self.waited(),
+            trouble,
+        };
+        let (post, supersede) = (system.post().clone(), epoch.superseder());
+        system.post().spawn(async move {
+            if let Ok(Verdict::MovedOn) = post.ask(coordinator, stall, 2 * VERDICT_PATIENCE).await {
+                supersede();
+            }
+        });
+    }
+
+    fn waited(&self) -> Duration {
+        self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    fn ranks(&self, peers: &[usize]) -> Vec<usize> {
+        peers.iter().filter_map(|&peer| self.channel.members[peer].rank()).collect()
+    }
+
+    fn call(&self) -> String {
+        self.channel
+            .log
+            .latest()
+            .map(|(call, line)| format!("{call} at {line}"))
+            .unwrap_or_default()
+    }
+}

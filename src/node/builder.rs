@@ -1,0 +1,206 @@
+//! Joining a job without a launcher: by explicit settings, or as threads of one process.
+
+use std::fmt;
+use std::panic::resume_unwind;
+use std::time::Duration;
+
+use noderun_actors::units::MAX_DURATION;
+use noderun_actors::{Config, Seat, Secret, Settings};
+
+use super::Node;
+use crate::{Error, Result};
+
+/// Which links a job uses. All of its ranks must choose the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Shared memory within a host, QUIC between hosts.
+    #[default]
+    Auto,
+    /// QUIC everywhere.
+    Quic,
+    /// Shared memory within a host, TLS over TCP between hosts.
+    Tcp,
+    /// Shared memory within a host, and between hosts TCP that is neither encrypted nor
+    /// authenticated after its handshake. For trusted networks.
+    TcpPlain,
+}
+
+/// Settings for joining a job; see [`Node::builder`]. It reads no variables but the secret's.
+///
+/// ```no_run
+/// let node = noderun::Node::builder().rank(1).world_size(2).rendezvous("trainer-0:29400").join()?;
+/// # Ok::<(), noderun::Error>(())
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    rank: usize,
+    world_size: Option<usize>,
+    rendezvous: Vec<String>,
+    secret: Option<String>,
+    job_id: String,
+    settings: Settings,
+}
+
+impl Builder {
+    /// This rank's number. The default is 0.
+    pub fn rank(self, rank: usize) -> Self {
+        Self { rank, ..self }
+    }
+
+    /// The number of ranks. The default is 1.
+    pub fn world_size(self, world_size: usize) -> Self {
+        Self { world_size: Some(world_size), ..self }
+    }
+
+    /// The `HOST:PORT` at which rank 0 listens, on UDP. Further calls add addresses of other
+    /// ranks, which one that joins an elastic job late also tries.
+    pub fn rendezvous(mut self, address: impl Into<String>) -> Self {
+        self.rendezvous.push(address.into());
+        self
+    }
+
+    /// The job's secret: 64 random hex digits. The default is `NODERUN_SECRET`, else the file in
+    /// `NODERUN_SECRET_FILE`, else `~/.config/noderun/secret`, which is made on first use.
+    pub fn secret(self, hex: impl Into<String>) -> Self {
+        Self { secret: Some(hex.into()), ..self }
+    }
+
+    /// A name that keeps this job apart from others with the same secret.
+    pub fn job_id(self, job_id: impl Into<String>) -> Self {
+        Self { job_id: job_id.into(), ..self }
+    }
+
+    /// Which links to use.
+    pub fn transport(mut self, transport: Transport) -> Self {
+        self.settings.transport = match transport {
+            Transport::Auto => noderun_actors::Transport::Auto,
+            Transport::Quic => noderun_actors::Transport::Quic,
+            Transport::Tcp => noderun_actors::Transport::Tcp,
+            Transport::TcpPlain => noderun_actors::Transport::TcpPlain,
+        };
+        self
+    }
+
+    /// The interface, by name or CIDR block, at which the other ranks reach this one.
+    pub fn interface(mut self, interface: impl Into<String>) -> Self {
+        self.settings.interface = Some(interface.into());
+        self
+    }
+
+    /// How long to wait for the other ranks to join (by default a minute), and how long a call
+    /// may make no progress (half an hour).
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.settings.timeout = Some(timeout.min(MAX_DURATION));
+        self
+    }
+
+    /// How long a rank may send no heartbeat before it counts as lost. The default is 5 s.
+    pub fn heartbeat_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.heartbeat_timeout = Some(timeout.min(MAX_DURATION));
+        self
+    }
+
+    /// Makes the job elastic: it goes on with as few ranks as this, and takes newcomers.
+    pub fn min_world_size(mut self, min_world_size: usize) -> Self {
+        self.settings.min_world_size = Some(min_world_size);
+        self
+    }
+
+    /// Joins the job, and waits for the other ranks.
+    pub fn join(self) -> Result<Node> {
+        let world_size = self.world_size.unwrap_or(1);
+        if world_size > 1 && self.rendezvous.is_empty() {
+            return Err(Error::invalid(format!(
+                "{world_size} ranks need a rendezvous address to meet at"
+            )));
+        }
+        Node::join(Node::start(self.config(self.rank, world_size, self.load_secret()?))?)
+    }
+
+    /// As [`local`], with these settings. The rank, world size and rendezvous are ignored.
+    pub fn local<T: Send>(
+        mut self,
+        world_size: usize,
+        run: impl Fn(Node) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
+        self.rendezvous.clear();
+        let secret = self.load_secret()?;
+        let first = Node::start(self.config(0, world_size, secret.clone()))?;
+        self.rendezvous.push(first.address().to_string());
+        let others =
+            (1..world_size).map(|rank| Node::start(self.config(rank, world_size, secret.clone())));
+        let systems = std::iter::once(Ok(first)).chain(others).collect::<Result<Vec<_>>>()?;
+
+        let outcomes: Vec<_> = std::thread::scope(|scope| {
+            let spawn = |(rank, system)| {
+                let thread = std::thread::Builder::new().name(format!("rank {rank}"));
+                thread.spawn_scoped(scope, || run(Node::join(system)?))
+            };
+            let threads: Vec<_> = systems.into_iter().enumerate().map(spawn).collect();
+            let unstarted = |cause| {
+                Ok(Err(Error::invalid(format!("cannot start a thread for a rank: {cause}"))))
+            };
+            threads
+                .into_iter()
+                .map(|thread| thread.map_or_else(unstarted, |thread| thread.join()))
+                .collect()
+        });
+        let outcomes: Vec<Result<T>> = outcomes
+            .into_iter()
+            .collect::<Result<_, _>>()
+            .unwrap_or_else(|panic| resume_unwind(panic));
+        let is_knock_on = |error: &&Error| {
+            matches!(error, Error::Lost { .. } | Error::Aborted { .. } | Error::Regroup { .. })
+        };
+        match outcomes.iter().filter_map(|outcome| outcome.as_ref().err()).min_by_key(is_knock_on) {
+            Some(first_cause) => Err(first_cause.clone()),
+            None => outcomes.into_iter().collect(),
+        }
+    }
+
+    fn load_secret(&self) -> Result<Secret> {
+        let secret = match &self.secret {
+            Some(hex) => Secret::parse(hex, "Builder::secret"),
+            None if self.rendezvous.is_empty() => Ok(Secret::generate()),
+            None => Secret::load(),
+        };
+        secret.map_err(|cause| Error::Join { message: cause.to_string() })
+    }
+
+    fn config(&self, rank: usize, world_size: usize, secret: Secret) -> Config {
+        let Self { rendezvous, job_id, settings, .. } = self.clone();
+        Config {
+            job_name: job_id,
+            rendezvous,
+            settings,
+            ..Config::new(Seat::Rank { rank, world_size }, secret)
+        }
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = formatter.debug_struct("Builder");
+        fields
+            .field("rank", &self.rank)
+            .field("world_size", &self.world_size)
+            .field("rendezvous", &self.rendezvous);
+        fields.finish_non_exhaustive()
+    }
+}
+
+/// Runs a job of `world_size` ranks as threads of this process, for a unit test.
+///
+/// The results are in rank order. If ranks fail, the error is one that the others followed from;
+/// if one panics, so does this.
+///
+/// ```
+/// let sums = noderun::local(4, |node| node.world().sum(&[node.rank() as f64]))?;
+/// assert_eq!(sums, [6.0; 4]);
+/// # Ok::<(), noderun::Error>(())
+/// ```
+pub fn local<T: Send>(world_size: usize, run: impl Fn(Node) -> Result<T> + Sync) -> Result<Vec<T>> {
+    Node::builder().local(world_size, run)
+}

@@ -1,0 +1,136 @@
+//! One set of ranks that works together, and what ends it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use noderun_actors::{Member, Roster, View, show_ranks, topology};
+
+use super::Job;
+use crate::error::from_failure;
+use crate::{Error, Result};
+
+pub(crate) struct Epoch {
+    pub job: Arc<Job>,
+    pub roster: Arc<Roster>,
+    /// The ranks and servers on this machine outnumber its CPUs.
+    pub is_crowded: bool,
+    /// Some member has entered a later epoch, so newcomers can be deferred no longer.
+    is_superseded: Arc<AtomicBool>,
+}
+
+impl Epoch {
+    /// Waits for an epoch numbered `least` or later that has enough ranks.
+    pub fn enter(job: &Arc<Job>, least: u64) -> Result<Arc<Self>> {
+        let settings = job.system.settings();
+        let patience =
+            settings.call_timeout().max(settings.join_timeout()) + 8 * settings.silence_timeout();
+        let found = job.system.wait_for(Instant::now() + patience, |view| {
+            match (&view.roster, ended(view)) {
+                (_, Some(error)) => Some(Err(error)),
+                (Some(roster), _) if roster.ready && roster.generation >= least => {
+                    Some(Ok(roster.clone()))
+                }
+                _ => None,
+            }
+        });
+        let roster = found.ok_or_else(|| Error::Timeout {
+            ranks: Vec::new(),
+            message: "timeout: no new membership came; regroup only after Error::Regroup, or when newcomers are waiting".into(),
+        })??;
+        Ok(Self::of(job, roster))
+    }
+
+    pub fn of(job: &Arc<Job>, roster: Arc<Roster>) -> Arc<Self> {
+        let machine = roster.member(job.system.id()).map(|me| me.contact.machine);
+        let neighbours =
+            workers(&roster).filter(|member| Some(member.contact.machine) == machine).count();
+        let is_crowded = neighbours > topology::host_cpus().len();
+        Arc::new(Self { job: job.clone(), roster, is_crowded, is_superseded: Arc::default() })
+    }
+
+    pub fn number(&self) -> u64 {
+        self.roster.generation
+    }
+
+    /// [`check`](Self::check), unless nothing has happened since `seen` was last updated.
+    #[inline]
+    pub fn check_if_alerted(&self, seen: &mut u64) -> Result<()> {
+        let count = self.job.alerts.count();
+        if count != *seen {
+            self.check()?;
+            *seen = count;
+        }
+        Ok(())
+    }
+
+    #[cold]
+    pub fn check(&self) -> Result<()> {
+        self.end_in(&self.job.system.view()).map_or(Ok(()), Err)
+    }
+
+    /// Waits at most `patience` for this epoch to end.
+    pub fn await_end(&self, patience: Duration) -> Option<Error> {
+        self.job.system.wait_for(Instant::now() + patience, |view| self.end_in(view))
+    }
+
+    /// A function that ends this epoch as soon as a later one is known.
+    pub fn superseder(&self) -> impl FnOnce() + Send + use<> {
+        let (is_superseded, alerts) = (self.is_superseded.clone(), self.job.alerts.clone());
+        move || {
+            is_superseded.store(true, Ordering::Relaxed);
+            alerts.raise();
+        }
+    }
+
+    fn end_in(&self, view: &View) -> Option<Error> {
+        ended(view).or_else(|| self.change_to(view.roster.as_ref()?))
+    }
+
+    fn change_to(&self, latest: &Roster) -> Option<Error> {
+        if latest.generation == self.number() && latest.ready {
+            return None;
+        }
+        let missing_from = |roster: &Roster, member: &Member| roster.member(member.id).is_none();
+        let gone: Vec<&Member> =
+            workers(&self.roster).filter(|member| missing_from(latest, member)).collect();
+        let defers = self.job.defers_newcomers.load(Ordering::Relaxed)
+            && !self.is_superseded.load(Ordering::Relaxed);
+        if gone.is_empty() && defers {
+            return None;
+        }
+        let lost: Vec<usize> = gone.iter().filter_map(|member| member.rank()).collect();
+        let joined: Vec<usize> = latest
+            .ranks()
+            .filter(|member| missing_from(&self.roster, member))
+            .filter_map(Member::rank)
+            .collect();
+        let mut news = latest.losses.clone();
+        news.extend(
+            (news.is_empty() && !lost.is_empty())
+                .then(|| format!("{} left", show_ranks(lost.clone()))),
+        );
+        news.extend((!joined.is_empty()).then(|| format!("{} joined", show_ranks(joined.clone()))));
+        news.push("call Node::regroup to go on".into());
+        Some(Error::Regroup {
+            lost,
+            joined,
+            message: format!("the job's members have changed: {}", news.join("; ")),
+        })
+    }
+}
+
+fn workers(roster: &Roster) -> impl Iterator<Item = &Member> {
+    roster.ranks().chain(roster.servers())
+}
+
+fn ended(view: &View) -> Option<Error> {
+    match &view.failure {
+        Some(failure) => Some(from_failure(failure.clone())),
+        None => view.is_over.then(|| {
+            Error::invalid(
+                "this node has left its job; keep the Node for as long as its groups are used",
+            )
+        }),
+    }
+}
