@@ -1,22 +1,15 @@
 //! A rank's place among those on its host, whoever started it.
 
-use noderun_actors::topology::Variables;
+use noderun_actors::MAX_WORLD_SIZE;
+use noderun_actors::environment::{BadEnvironment, Outer, Variables};
 
-/// Each launcher's variables for the local rank and their number. Those that get started by others
-/// come first, since a rank also inherits the outer launcher's.
-const LAUNCHERS: [(&str, Option<&str>); 6] = [
-    ("PADDLE_LOCAL_RANK", Some("PADDLE_LOCAL_SIZE")),
-    ("LOCAL_RANK", Some("LOCAL_WORLD_SIZE")),
-    ("BYTEPS_LOCAL_RANK", Some("BYTEPS_LOCAL_SIZE")),
-    ("OMPI_COMM_WORLD_LOCAL_RANK", Some("OMPI_COMM_WORLD_LOCAL_SIZE")),
-    ("MPI_LOCALRANKID", Some("MPI_LOCALNRANKS")),
-    ("SLURM_LOCALID", None),
+/// The variables of the launchers that `srun` and `mpirun` may start in their turn.
+const INNER_LAUNCHERS: [(&str, &str); 3] = [
+    ("PADDLE_LOCAL_RANK", "PADDLE_LOCAL_SIZE"),
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("BYTEPS_LOCAL_RANK", "BYTEPS_LOCAL_SIZE"),
 ];
 
-/// The most ranks on one host that are planned for.
-const MAX_LOCAL_RANKS: usize = 8192;
-
-#[derive(Debug, Default, PartialEq)]
 pub struct LocalRank {
     pub rank: usize,
     /// How many ranks the host has, if the launcher says.
@@ -26,27 +19,29 @@ pub struct LocalRank {
 impl LocalRank {
     /// A process that no launcher started is rank 0.
     pub fn read(variables: &Variables) -> Result<Self, String> {
-        let number = |name: &str| {
-            let parse = |text: &str| {
-                // Frameworks write -1 for a run that is not distributed.
-                let number = text.parse::<i32>().ok().map(|number| number.max(0) as usize);
-                number.filter(|number| *number <= MAX_LOCAL_RANKS).ok_or_else(|| {
-                    format!("{name} is {text:?}; it must be a number up to {MAX_LOCAL_RANKS}")
-                })
-            };
-            variables.filled(name).map(parse).transpose()
-        };
-        for (rank_name, size_name) in LAUNCHERS {
-            let Some(rank) = number(rank_name)? else { continue };
-            let size = size_name.map(number).transpose()?.flatten();
-            return match size_name.zip(size) {
-                Some((size_name, size)) if rank >= size => {
-                    Err(format!("{rank_name} is {rank}; it must be below {size_name}, {size}"))
-                }
-                _ => Ok(Self { rank, size }),
-            };
+        let local = Self::unchecked(variables).map_err(|cause| cause.to_string())?;
+        match (local.rank, local.size.unwrap_or(MAX_WORLD_SIZE)) {
+            (_, size) if size > MAX_WORLD_SIZE => {
+                Err(format!("{size} local ranks pass the limit of {MAX_WORLD_SIZE}"))
+            }
+            (rank, size) if rank >= size => {
+                Err(format!("the launcher's local rank, {rank}, must be below {size}"))
+            }
+            _ => Ok(local),
         }
-        Ok(Self::default())
+    }
+
+    fn unchecked(variables: &Variables) -> Result<Self, BadEnvironment> {
+        for (rank, size) in INNER_LAUNCHERS {
+            if let Some(rank) = variables.number::<isize>(rank)? {
+                // Frameworks write -1 for a run that is not distributed.
+                return Ok(Self { rank: rank.max(0) as usize, size: variables.number(size)? });
+            }
+        }
+        Ok(match Outer::detect(variables)? {
+            Some(Outer { local_rank: Some(rank), local_size: size, .. }) => Self { rank, size },
+            _ => Self { rank: 0, size: None },
+        })
     }
 }
 
@@ -54,25 +49,29 @@ impl LocalRank {
 mod tests {
     use super::*;
 
-    fn read(pairs: &[(&str, &str)]) -> Result<(usize, Option<usize>), String> {
-        LocalRank::read(&pairs.iter().copied().collect()).map(|local| (local.rank, local.size))
+    fn read(line: &str) -> Result<(usize, Option<usize>), String> {
+        let variables = line.split(' ').filter_map(|pair| pair.split_once('=')).collect();
+        LocalRank::read(&variables).map(|local| (local.rank, local.size))
     }
 
     #[test]
     fn the_innermost_launcher_counts() {
-        let nested = [("SLURM_LOCALID", "0"), ("LOCAL_RANK", "2"), ("LOCAL_WORLD_SIZE", "4")];
-        assert_eq!(read(&nested), Ok((2, Some(4))));
-        assert_eq!(read(&[("PADDLE_LOCAL_RANK", "-3")]), Ok((0, None)));
-        assert_eq!(read(&[]), Ok((0, None)));
+        let srun =
+            "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_LOCALID=1 SLURM_STEP_NODELIST=a";
+        assert_eq!(read(srun), Ok((1, Some(2))));
+        assert_eq!(read(&format!("{srun} LOCAL_RANK=2 LOCAL_WORLD_SIZE=4")), Ok((2, Some(4))));
+        assert_eq!(read("PADDLE_LOCAL_RANK=-3"), Ok((0, None)));
+        assert_eq!(read(""), Ok((0, None)));
     }
 
     #[test]
-    fn bad_values_are_named() {
-        for (rank, size) in
-            [("x", "2"), ("2", "2"), ("0", "0"), ("0", "99999999999"), ("0", "9000")]
-        {
-            let error = read(&[("LOCAL_RANK", rank), ("LOCAL_WORLD_SIZE", size)]).unwrap_err();
-            assert!(error.starts_with("LOCAL_"), "{error}");
+    fn bad_values_are_refused() {
+        for (line, cause) in [
+            ("LOCAL_RANK=x", "LOCAL_RANK"),
+            ("LOCAL_RANK=2 LOCAL_WORLD_SIZE=2", "below 2"),
+            ("LOCAL_RANK=0 LOCAL_WORLD_SIZE=99999999999", "limit"),
+        ] {
+            assert!(read(line).unwrap_err().contains(cause), "{line}");
         }
     }
 }

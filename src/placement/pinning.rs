@@ -65,11 +65,11 @@ pub fn pin() -> Pinning {
 /// The CPUs and memory node to move to, or the reason to stay.
 fn target(survey: &Survey) -> Result<(CpuSet, Option<usize>), String> {
     let variables = &survey.variables;
-    if variables.get(topology::HOST_CPUS).is_some() {
+    if variables.has(topology::HOST_CPUS) {
         return Err("noderun's launcher has placed this rank".to_owned());
     }
     let local = LocalRank::read(variables)?;
-    let bind: Bind = (variables.filled("NODERUN_BIND").unwrap_or("auto").parse())
+    let bind: Bind = (variables.get("NODERUN_BIND").unwrap_or("auto").parse())
         .map_err(|cause| format!("NODERUN_BIND: {cause}"))?;
     let ranks = match (&bind, local.size) {
         (Bind::None, _) => return Err("NODERUN_BIND is none".to_owned()),

@@ -18,7 +18,6 @@ mod survey;
 mod sysfs;
 #[cfg(test)]
 mod testing;
-mod variables;
 
 pub use actor::Describe;
 pub(crate) use actor::install;
@@ -30,4 +29,3 @@ pub use host_map::{HostMap, Interface};
 pub use machine::{Machine, NumaNode};
 pub use plan::{Bind, HOST_CPUS, Placement, Plan, host_cpus};
 pub use survey::{Source, Survey};
-pub use variables::Variables;

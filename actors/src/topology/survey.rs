@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::claims::{Claim, Claims, Idle};
 use super::plan::{Layout, Request};
-use super::{Assigned, Bind, Inventory, Machine, Placement, Plan, Variables, affinity, cgroup};
+use super::{Assigned, Bind, Inventory, Machine, Placement, Plan, affinity, cgroup};
+use crate::environment::Variables;
 
 /// What to read in place of this machine. The default is this machine.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -55,7 +56,7 @@ impl Survey {
         };
         Ok(Self {
             machine,
-            variables: Variables::from_env(),
+            variables: Variables::current(),
             live: false,
             inventory: inventory.into(),
         })
@@ -63,7 +64,7 @@ impl Survey {
 
     /// Reads this machine.
     pub fn here() -> Self {
-        let (machine, variables) = (Machine::here(), Variables::from_env());
+        let (machine, variables) = (Machine::here(), Variables::current());
         Self { machine, variables, live: true, inventory: OnceCell::new() }
     }
 

@@ -7,7 +7,8 @@ use rand_chacha::rand_core::{Rng, SeedableRng};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{CpuSet, Machine, NumaNode, Variables};
+use super::{CpuSet, Machine, NumaNode};
+use crate::environment::Variables;
 
 pub fn cpus(list: &str) -> CpuSet {
     list.parse().unwrap()

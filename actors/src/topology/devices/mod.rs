@@ -11,7 +11,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, Machine, Variables};
+use super::{CpuSet, Machine};
+use crate::environment::Variables;
 pub use visible::Assigned;
 
 /// A family of accelerators, with its own numbering and visible-device variables.

@@ -11,7 +11,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use super::{Found, smi};
-use crate::topology::Variables;
+use crate::environment::Variables;
 use crate::units::show_duration;
 
 const NVIDIA_TIME_LIMIT: Duration = Duration::from_secs(3);

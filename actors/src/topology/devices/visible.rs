@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Device, Inventory, Kind};
-use crate::topology::Variables;
+use crate::environment::Variables;
 
 /// The variables that list each kind's devices. The first that is set counts, even if it is blank.
 const GPU_LISTS: &[&str] = &["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
@@ -67,7 +67,7 @@ impl Inventory {
 
     fn kind_given(&self, variables: &Variables) -> Kind {
         let only_for_xpus =
-            |name: &&str| !GPU_LISTS.contains(name) && variables.get(name).is_some();
+            |name: &&str| !GPU_LISTS.contains(name) && variables.even_if_blank(name).is_some();
         let guess_xpu = self.devices.is_empty() && XPU_LISTS.iter().any(only_for_xpus);
         if guess_xpu { Kind::Xpu } else { self.kind }
     }
@@ -78,7 +78,7 @@ fn list_of(kind: Kind, variables: &Variables) -> Option<(&'static str, &str)> {
         Kind::Gpu => GPU_LISTS,
         Kind::Xpu => XPU_LISTS,
     };
-    names.iter().find_map(|name| Some((*name, variables.get(name)?)))
+    names.iter().find_map(|name| Some((*name, variables.even_if_blank(name)?)))
 }
 
 /// Whether an entry can name a device. `-1` cannot, nor can Slurm's `NoDevFiles`.

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use super::bind::parse_lists;
 use super::layout::{Layout, NO_NODES, Request};
 use super::pools::Pool;
-use crate::topology::{CpuSet, Machine, Variables};
+use crate::environment::Variables;
+use crate::topology::{CpuSet, Machine};
 
 const SWITCH: &str = "BYTEPS_NUMA_ON";
 const LISTS: &str = "BYTEPS_VISIBLE_CPU_CORES";
@@ -17,15 +18,15 @@ const BLACKLIST: &str = "BYTEPS_CPU_BLACKLIST";
 /// Whether the job was set up for BytePS.
 pub fn applies(variables: &Variables) -> bool {
     let names = ["DMLC_ROLE", SWITCH, LISTS, WHOLE_CORES, QUOTA, ROOT_QUOTA, BLACKLIST];
-    names.iter().any(|name| variables.filled(name).is_some())
+    names.iter().any(|name| variables.has(name))
 }
 
 pub fn layout(request: &Request<'_>, variables: &Variables) -> Result<Layout, String> {
     let (machine, ranks) = (request.machine, request.ranks);
-    if variables.filled(SWITCH).is_some_and(|value| value != "1") {
+    if variables.get(SWITCH).is_some_and(|value| value != "1") {
         return Ok(Layout::loose(machine, ranks));
     }
-    if let Some(text) = variables.filled(LISTS) {
+    if let Some(text) = variables.get(LISTS) {
         let lists = parse_lists(text).map_err(|cause| format!("{LISTS}: {cause}"))?;
         return request.as_listed(&lists, LISTS);
     }
@@ -52,12 +53,11 @@ impl Quotas {
                 count
                     .ok_or_else(|| format!("{name}={text:?}: write a number of cores from {least}"))
             };
-            variables.filled(name).map(parse).transpose()
+            variables.get(name).map(parse).transpose()
         };
-        let is_on = |value: &str| value == "1" || value.eq_ignore_ascii_case("true");
-        let blacklist = variables.filled(BLACKLIST).map(str::parse).transpose();
+        let blacklist = variables.get(BLACKLIST).map(str::parse).transpose();
         Ok(Self {
-            whole_cores: variables.filled(WHOLE_CORES).is_none_or(is_on),
+            whole_cores: !variables.has(WHOLE_CORES) || variables.is_on(WHOLE_CORES),
             each: count(QUOTA, 1)?,
             root: count(ROOT_QUOTA, 0)?.filter(|quota| *quota > 0),
             blacklist: blacklist

@@ -14,7 +14,8 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 
 use super::claims::{Claim, Claims};
-use super::{Assigned, CpuSet, Machine, Variables, affinity};
+use super::{Assigned, CpuSet, Machine, affinity};
+use crate::environment::Variables;
 pub use bind::Bind;
 pub(super) use layout::{Layout, Request};
 

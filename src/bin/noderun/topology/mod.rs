@@ -1,10 +1,19 @@
-//! The `topology` job.
+//! The `topology` job: draws every host, with the places of its ranks.
+
+mod host;
+mod report;
+mod tree;
 
 use std::path::PathBuf;
 
+use noderun::Node;
 use noderun_actors::topology::{Source, Survey};
 
+use crate::output;
+use report::Report;
+
 #[derive(Debug, clap::Args)]
+#[command(after_help = "Example:\n  noderun --nproc-per-node gpu topology")]
 pub struct Args {
     /// Read a copy of another machine's /sys and /proc in this folder
     #[arg(long, value_name = "DIR")]
@@ -12,6 +21,9 @@ pub struct Args {
     /// Read the devices from a saved `nvidia-smi topo -m` or `xpu-smi topology -m`
     #[arg(long, value_name = "FILE")]
     smi: Option<PathBuf>,
+    /// Print one row of JSON per host
+    #[arg(long)]
+    json: bool,
 }
 
 impl Args {
@@ -27,6 +39,17 @@ pub fn check(args: &Args) -> anyhow::Result<()> {
 }
 
 /// Runs as one rank.
-pub fn run(_: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+pub fn run(args: &Args) -> anyhow::Result<()> {
+    let node = Node::from_env()?;
+    let reports = node.world().gather_value(&Report::new(&node, args.source())?, 0)?;
+    node.finish()?;
+    for (position, host) in report::into_hosts(reports.unwrap_or_default())?.iter().enumerate() {
+        if args.json {
+            output::print_json(&host.row())?;
+        } else {
+            let gap = if position == 0 { "" } else { "\n" };
+            output::print(format_args!("{gap}{}", tree::of(host)))?;
+        }
+    }
+    Ok(())
 }
