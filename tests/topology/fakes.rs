@@ -1,0 +1,116 @@
+//! Hardware and sandboxes that the test machine does not have.
+
+use std::ffi::c_long;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use nix::libc;
+use tempfile::TempDir;
+
+use crate::support::Cmd;
+
+fn write(path: &Path, text: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, text).unwrap();
+}
+
+/// A snapshot of two nodes with two cores each, siblings at id + 4, and a GPU on each node. GPU 0 is
+/// on node 1.
+pub fn snapshot() -> TempDir {
+    let root = tempfile::tempdir().unwrap();
+    let put = |name: String, text: &str| write(&root.path().join("sys").join(name), text);
+    for cpu in 0..8 {
+        let siblings = format!("{},{}", cpu % 4, cpu % 4 + 4);
+        put(format!("devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"), &siblings);
+    }
+    for (node, cpus, gpu) in [("0", "0-1,4-5", "0000:b1:00.0"), ("1", "2-3,6-7", "0000:31:00.0")] {
+        put(format!("devices/system/node/node{node}/cpulist"), cpus);
+        for (file, text) in [("class", "0x030200"), ("vendor", "0x10de"), ("numa_node", node)] {
+            put(format!("bus/pci/devices/{gpu}/{file}"), text);
+        }
+    }
+    root
+}
+
+/// This machine as two sockets of one CPU each, with an empty PCI bus and no other noderun job.
+/// It needs root.
+pub struct TwoSockets {
+    folder: TempDir,
+    cpus: [usize; 2],
+    /// Holds the namespaces, so that several jobs can share them.
+    holder: crate::support::Running,
+}
+
+impl TwoSockets {
+    pub fn new(cpus: [usize; 2]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for (node, cpu) in cpus.iter().enumerate() {
+            write(&folder.path().join(format!("system/node/node{node}/cpulist")), &cpu.to_string());
+        }
+        write(&folder.path().join("system/cpu/online"), &format!("{},{}", cpus[0], cpus[1]));
+        let script = "mount --bind \"$0\" /sys/devices/system && mount -t tmpfs none /sys/bus \
+                      && ip link set lo up && echo ready && exec sleep 600";
+        let holder = Cmd::new("unshare").args(["--mount", "--net", "sh", "-c", script]);
+        let holder = holder.arg(folder.path().join("system")).spawn();
+        holder.await_stdout("ready");
+        Self { folder, cpus, holder }
+    }
+
+    pub fn host(&self, command: Cmd) -> Cmd {
+        let (holder, [first, second]) = (self.holder.pid().to_string(), self.cpus);
+        let path = format!("{}:{}", self.folder.path().display(), std::env::var("PATH").unwrap());
+        command
+            .env("PATH", path)
+            .under(["taskset", "-c", &format!("{first},{second}")])
+            .under(["nsenter", "--mount", "--net", "--target", &holder])
+    }
+
+    /// Puts a shell script on the host's `PATH`.
+    pub fn install(&self, tool: &str, script: &str) {
+        let path = self.folder.path().join(tool);
+        write(&path, &format!("#!/bin/sh\n{script}\n"));
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+}
+
+/// NVIDIA's library as `nvml.c` plays it.
+pub struct Driver(TempDir);
+
+impl Driver {
+    pub fn build() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let flags = ["-shared", "-fPIC", "-Wall", "-Wextra", "-Werror", "-x", "c", "-", "-o"];
+        let compiler = Cmd::new("cc").args(flags).arg(folder.path().join("libnvidia-ml.so.1"));
+        compiler.stdin(include_str!("nvml.c")).run().succeeds();
+        Self(folder)
+    }
+
+    /// Shows `command` two GPUs, each nearest one of `cpus`.
+    pub fn load(&self, command: Cmd, cpus: [usize; 2]) -> Cmd {
+        let [first, second] = cpus.map(|cpu| cpu.to_string());
+        command.env("LD_LIBRARY_PATH", self.0.path()).env("NEAR_0", first).env("NEAR_1", second)
+    }
+}
+
+/// Runs `work` on a thread whose child processes get `EPERM` from one system call.
+#[allow(unsafe_code)]
+pub fn forbidding<T: Send>(call: c_long, work: impl FnOnce() -> T + Send) -> T {
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
+        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let confined = || {
+        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        nix::sys::prctl::set_no_new_privs().unwrap();
+        // SAFETY: `filter` points to `steps`, which the kernel copies before the call returns.
+        let status =
+            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) };
+        assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
+        work()
+    };
+    std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
+}
