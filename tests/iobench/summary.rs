@@ -1,0 +1,101 @@
+//! Summaries of logs that exist already.
+
+use serde_json::json;
+
+use crate::Site;
+
+/// Writes a pair of logs in DeepSpeed's layout. A speed of 0 leaves that log out.
+fn write_logs(site: &Site, root: &str, setting: &str, read: f64, write: f64) {
+    for (op, title, speed) in [("read", "Read", read), ("write", "Write", write)] {
+        if speed > 0.0 {
+            site.write(
+                &format!("{root}/_aio_bench_{op}_logs/{op}_{setting}.txt"),
+                format!(
+                    "args = Namespace(loops=1)\nTask {title} Speed = 99.0 GB/sec\n\
+                     E2E {title} Latency = 0.25 sec\nE2E {title} Speed = {speed} GB/sec\n"
+                ),
+            );
+        }
+    }
+}
+
+fn untidy_logs() -> Site {
+    let site = Site::new("");
+    write_logs(&site, "logs", "single_overlap_t1_p8_d32_bs1G", 3.0, 2.5);
+    write_logs(&site, "logs", "block_sequential_t1_p8_d4_bs1M", 4.0, 1.0);
+    write_logs(&site, "logs", "block_overlap_t1_p2_d16_bs128K", 9.5, 0.0);
+    write_logs(&site, "logs", "block_overlap_t1_p2_d4_bs128K", 1.25, 1.0);
+    site.write("logs/_aio_bench_read_logs/notes.md", "stray");
+    site.write("logs/_aio_bench_read_logs/read_block_overlap_t1_p1_d1_bs4K.txt", b"Traceback \xff");
+    site
+}
+
+#[test]
+fn the_recommendation_skips_bad_files_and_one_sided_settings() {
+    let site = untidy_logs();
+    let outcome = site.noderun("-n 2 iobench --summary --log_dir logs").run().succeeds();
+    let outcome = outcome.stderr_has("notes.md").stderr_has("bs4K.txt: it has no line");
+    let (_, block) = outcome
+        .stdout
+        .split_once("Best performance (GB/sec): read =  3.00, write =  2.50\n")
+        .unwrap();
+    let aio = json!({"single_submit": true, "overlap_events": true, "thread_count": 8, "queue_depth": 32, "block_size": 1 << 30});
+    assert_eq!(serde_json::from_str::<serde_json::Value>(block).unwrap(), json!({ "aio": aio }));
+}
+
+#[test]
+fn a_metric_lists_tuples_sorted_by_setting_from_either_folder() {
+    let site = untidy_logs();
+    for folder in ["logs", "logs/_aio_bench_read_logs"] {
+        let outcome =
+            site.noderun("iobench --metric read_speed --log_dir").arg(folder).run().succeeds();
+        assert_eq!(
+            outcome.stdout,
+            "('read', 'block', 'overlap', 1, 2, 4, 131072) = 1.25\n\
+             ('read', 'block', 'overlap', 1, 2, 16, 131072) = 9.5\n\
+             ('read', 'block', 'sequential', 1, 8, 4, 1048576) = 4.0\n\
+             ('read', 'single', 'overlap', 1, 8, 32, 1073741824) = 3.0\n"
+        );
+    }
+    site.noderun("iobench --metric write_speed --log_dir logs/_aio_bench_read_logs")
+        .run()
+        .exits(2)
+        .stderr_has("no write log");
+    site.noderun("iobench --summary --log_dir drive").run().exits(2).stderr_has("holds no log");
+    site.noderun("iobench --summary --log_dir nowhere").run().exits(2).stderr_has("nowhere");
+}
+
+#[test]
+fn the_slow_host_is_flagged_and_host_names_stay_text() {
+    let site = Site::new("");
+    for (host, write) in [("=a<b>", 2.0), ("fast", 20.0), ("slow", 1.0), ("usual", 2.1)] {
+        write_logs(&site, &format!("logs/{host}"), "block_overlap_t1_p2_d4_bs128K", 3.0, write);
+    }
+    let rows = site.noderun("iobench --summary --log-dir logs --json").run().succeeds().json();
+    let slow: Vec<_> =
+        rows.iter().filter(|row| row["slow"] == true).map(|row| &row["host"]).collect();
+    assert_eq!(slow, ["slow"]);
+
+    let outcome = site.noderun("iobench --summary --log-dir logs --run-dir run").run().succeeds();
+    outcome.stdout_has("slow is slow: it writes at 48 % of the other hosts' median");
+    assert!(site.read("run/results.csv").contains("\n'=a<b>,read,"));
+    let page = site.read("run/report.html");
+    assert!(page.contains("=a&lt;b&gt;") && !page.contains("=a<b>"));
+}
+
+#[test]
+fn logs_of_format_1_still_open() {
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/iobench/logs-1");
+    let rows = Site::new("")
+        .noderun("iobench --summary --json --log-dir")
+        .arg(fixture)
+        .run()
+        .succeeds()
+        .json();
+    assert_eq!(rows.len(), 5);
+    assert!(
+        rows[0]["engine"] == "io_uring" && rows[0]["direct"] == true && rows[0]["p99_us"].is_f64()
+    );
+    assert!(rows[4]["noise"].is_f64());
+    assert_eq!(rows[4]["aio"]["queue_depth"], 16);
+}
