@@ -1,6 +1,55 @@
-//! Federated learning.
+//! Federated learning: model averaging, and rounds that select, train and average clients.
+//!
+//! Implement [`Model`] for a network, then either call
+//! [`Group::average_model`](crate::Group::average_model) in a loop of your own or let [`Rounds`]
+//! run the loop:
+//!
+//! ```
+//! use noderun::federated::{Clients, Metrics, Rounds};
+//!
+//! let models = noderun::local(2, |node| {
+//!     let mut model = vec![0.0_f32];
+//!     Rounds::new(Clients::simulated(4)).rounds(3).run(&node, &mut model, |model, task| {
+//!         model[0] += task.client as f32;
+//!         Ok(Metrics::new(100))
+//!     })?;
+//!     Ok(model)
+//! })?;
+//! assert_eq!(models, [[4.5], [4.5]]);
+//! # Ok::<(), noderun::Error>(())
+//! ```
 
-/// What is wrong with a model, a client or a checkpoint.
-#[derive(Clone, Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Fault {}
+mod agreement;
+mod averaging;
+mod checkpoint;
+mod clients;
+mod fault;
+mod grouping;
+mod keyed;
+mod layout;
+mod metrics;
+mod model;
+mod report;
+mod rounds;
+mod scalar;
+mod state;
+mod strategy;
+mod tensor_file;
+mod tensors;
+mod times;
+mod update;
+
+pub use clients::{Clients, Speeds};
+pub use fault::{BoxError, Fault};
+pub use grouping::{ClientTime, Grouping, group_clients};
+pub use metrics::Metrics;
+pub use model::Model;
+pub use report::{ClientReport, Outcome, RankReport, Round};
+pub use rounds::{Rounds, Task, Weighting};
+pub use scalar::Scalar;
+pub use state::State;
+pub use strategy::{
+    Aggregate, FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Median, Strategy, TrimmedMean,
+};
+pub use tensors::Tensors;
+pub use update::Wire;

@@ -1,0 +1,147 @@
+//! What can be wrong with a model, a client, a setting or a checkpoint.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// The error of a caller's own code. `?` converts any error into it.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+/// What is wrong with a model, a client, a setting or a checkpoint.
+///
+/// A fault in a collective call or a round comes back as the same value on every rank, and leaves
+/// the job usable. Ranks are those of the job, as in [`Node::rank`](crate::Node::rank).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
+#[non_exhaustive]
+pub enum Fault {
+    /// A tensor is missing or named twice, or differs in type, shape or kind.
+    #[error("tensor `{tensor}` {problem}")]
+    #[non_exhaustive]
+    Tensor {
+        /// Its name.
+        tensor: String,
+        /// What differs, and where.
+        problem: String,
+    },
+    /// A rank or a client offered NaN, infinity, or a value past the range of the exact sum.
+    #[error("{}: tensor `{tensor}` {problem}", origin(*rank, client.as_deref()))]
+    #[non_exhaustive]
+    BadNumber {
+        /// The rank that held the value.
+        rank: usize,
+        /// The id of the client that it trained, in a round.
+        client: Option<String>,
+        /// The tensor's name.
+        tensor: String,
+        /// The value and its position.
+        problem: String,
+    },
+    /// A weight is negative, not a number, or too large.
+    #[error("{}: {problem}", origin(*rank, client.as_deref()))]
+    #[non_exhaustive]
+    BadWeight {
+        /// The rank that gave it.
+        rank: usize,
+        /// The id of the client that it trained, in a round.
+        client: Option<String>,
+        /// The weight and its limits.
+        problem: String,
+    },
+    /// The weights add up to zero. The model is as it was.
+    #[error("the total weight is 0, so there is nothing to average: {reason}")]
+    #[non_exhaustive]
+    ZeroWeight {
+        /// Why nobody counts.
+        reason: String,
+    },
+    /// The strategy's step left the range of a tensor's type.
+    #[error(
+        "the strategy's step in round {round} overflows tensor `{tensor}`; lower its learning rate"
+    )]
+    #[non_exhaustive]
+    Diverged {
+        /// The round, from 1.
+        round: usize,
+        /// The tensor's name.
+        tensor: String,
+    },
+    /// Training a client returned an error.
+    #[error("client `{client}` on rank {rank} failed in round {round}: {message}")]
+    #[non_exhaustive]
+    Client {
+        /// The rank that trained it.
+        rank: usize,
+        /// The client's id.
+        client: String,
+        /// The round, from 1.
+        round: usize,
+        /// The error and its causes.
+        message: String,
+    },
+    /// Other code of the caller's returned an error: a [`Model`](super::Model) method, an
+    /// evaluation or a report.
+    #[error("rank {rank} could not {action}: {message}")]
+    #[non_exhaustive]
+    Callback {
+        /// The rank that ran it.
+        rank: usize,
+        /// What it was called for.
+        action: String,
+        /// The error and its causes.
+        message: String,
+    },
+    /// A setting is out of range, or differs between ranks or from a resumed run.
+    #[error("setting `{name}` {problem}")]
+    #[non_exhaustive]
+    Setting {
+        /// The setting.
+        name: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A checkpoint or a model file is damaged, or is of another kind or version.
+    #[error("{}: {problem}", path.display())]
+    #[non_exhaustive]
+    Checkpoint {
+        /// The file.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+}
+
+impl Fault {
+    pub(super) fn tensor(tensor: &str, problem: impl Into<String>) -> Self {
+        Self::Tensor { tensor: tensor.to_owned(), problem: problem.into() }
+    }
+
+    pub(super) fn setting(name: &str, problem: impl Into<String>) -> Self {
+        Self::Setting { name: name.to_owned(), problem: problem.into() }
+    }
+
+    pub(super) fn callback(rank: usize, action: impl Into<String>, error: &BoxError) -> Self {
+        Self::Callback { rank, action: action.into(), message: with_causes(error) }
+    }
+}
+
+/// Refuses a setting whose `value` is not `allowed`; `range` says what is.
+pub(super) fn require(name: &str, value: f64, allowed: bool, range: &str) -> Result<(), Fault> {
+    if allowed && value.is_finite() {
+        Ok(())
+    } else {
+        Err(Fault::setting(name, format!("is {value}, but must be {range}")))
+    }
+}
+
+/// An error cannot travel to other ranks, so its whole chain does, as text.
+pub(super) fn with_causes(error: &BoxError) -> String {
+    let causes = std::iter::successors(error.source(), |cause| cause.source());
+    causes.fold(error.to_string(), |message, cause| format!("{message}: {cause}"))
+}
+
+fn origin(rank: usize, client: Option<&str>) -> String {
+    match client {
+        Some(client) => format!("client `{client}` on rank {rank}"),
+        None => format!("rank {rank}"),
+    }
+}

@@ -1,0 +1,154 @@
+//! Numbers that training and evaluation report.
+
+use serde::{Deserialize, Serialize};
+
+/// A count of samples, and named figures per sample.
+///
+/// A round's metrics are the mean of its clients', weighted by their samples and summed in client
+/// order.
+///
+/// ```
+/// use noderun::federated::Metrics;
+///
+/// let metrics = Metrics::new(200).mean("loss", 0.31).total("accuracy", 194.0);
+/// assert_eq!(metrics.get("accuracy"), Some(0.97));
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Metrics {
+    samples: u64,
+    figures: Vec<Figure>,
+}
+
+/// Both forms are kept because converting one to the other rounds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Figure {
+    name: String,
+    #[serde(with = "any_float")]
+    mean: f64,
+    #[serde(with = "any_float")]
+    total: f64,
+}
+
+impl Metrics {
+    /// The number of samples that were used. For a client, this is its weight in the average.
+    pub fn new(samples: usize) -> Self {
+        Self { samples: samples as u64, figures: Vec::new() }
+    }
+
+    /// Sets a figure from its mean over the samples.
+    #[must_use]
+    pub fn mean(self, name: impl Into<String>, mean: f64) -> Self {
+        let total = mean * self.samples as f64;
+        self.with(Figure { name: name.into(), mean, total })
+    }
+
+    /// Sets a figure from its sum over the samples. Counts given this way add up exactly.
+    #[must_use]
+    pub fn total(self, name: impl Into<String>, total: f64) -> Self {
+        let mean = total / self.samples as f64;
+        self.with(Figure { name: name.into(), mean, total })
+    }
+
+    /// The number of samples.
+    pub fn samples(&self) -> u64 {
+        self.samples
+    }
+
+    /// A figure's mean per sample. Without samples there are no figures.
+    pub fn get(&self, name: &str) -> Option<f64> {
+        self.iter().find(|(other, _)| *other == name).map(|(_, mean)| mean)
+    }
+
+    /// Every figure's name and mean.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.figures.iter().map(|figure| (figure.name.as_str(), figure.mean))
+    }
+
+    fn with(mut self, figure: Figure) -> Self {
+        if self.samples > 0 {
+            self.figures.retain(|other| other.name != figure.name);
+            self.figures.reserve_exact(1);
+            self.figures.push(figure);
+        }
+        self
+    }
+
+    /// Each figure's mean over the samples of the parts that have it.
+    pub(super) fn combined<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
+        let mut samples = 0_u64;
+        let mut sums: Vec<(&str, f64, f64)> = Vec::new();
+        for part in parts {
+            samples = samples.saturating_add(part.samples);
+            for figure in &part.figures {
+                match sums.iter_mut().find(|(name, ..)| *name == figure.name) {
+                    Some((_, total, count)) => {
+                        *total += figure.total;
+                        *count += part.samples as f64;
+                    }
+                    None => sums.push((&figure.name, figure.total, part.samples as f64)),
+                }
+            }
+        }
+        let figures = sums.into_iter().map(|(name, total, count)| Figure {
+            name: name.to_owned(),
+            mean: total / count,
+            total,
+        });
+        Self { samples, figures: figures.collect() }
+    }
+}
+
+/// JSON has no NaN or infinity, but a loss can be either. There they are written as text.
+mod any_float {
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &f64, serializer: S) -> Result<S::Ok, S::Error> {
+        if serializer.is_human_readable() && !value.is_finite() {
+            serializer.collect_str(value)
+        } else {
+            serializer.serialize_f64(*value)
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Written {
+            Number(f64),
+            Text(String),
+        }
+
+        if !deserializer.is_human_readable() {
+            return f64::deserialize(deserializer);
+        }
+        match Written::deserialize(deserializer)? {
+            Written::Number(value) => Ok(value),
+            Written::Text(text) => text.parse().map_err(D::Error::custom),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn figures_are_weighted_by_the_samples_of_those_who_report_them() {
+        let parts = [
+            Metrics::new(600).mean("loss", 0.5),
+            Metrics::new(0).mean("loss", f64::NAN),
+            Metrics::new(200).total("right", 50.0).mean("loss", 1.5),
+        ];
+        let all = Metrics::combined(parts.iter());
+        assert_eq!(all.samples(), 800);
+        assert_eq!(all.iter().collect::<Vec<_>>(), [("loss", 0.75), ("right", 0.25)]);
+    }
+
+    #[test]
+    fn an_infinite_loss_survives_json() {
+        let metrics = Metrics::new(3).mean("loss", f64::INFINITY).mean("other", 0.1);
+        let json = serde_json::to_string(&metrics).unwrap();
+        assert_eq!(serde_json::from_str::<Metrics>(&json).unwrap(), metrics);
+    }
+}

@@ -1,0 +1,235 @@
+//! A run's settings, and all that follows from them without communication.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+
+use sha2::{Digest, Sha256};
+
+use super::Weighting;
+use crate::federated::clients::MAX_CLIENTS;
+use crate::federated::fault::require;
+use crate::federated::keyed::{Draws, Purpose};
+use crate::federated::state::{Record, Settings};
+use crate::federated::times::ClientTimes;
+use crate::federated::{
+    Aggregate, ClientReport, ClientTime, Clients, Fault, FedAvg, Grouping, Outcome, Speeds, State,
+    Strategy, Tensors, Wire, group_clients,
+};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(super) struct Plan<'a> {
+    pub clients: Clients,
+    pub rounds: usize,
+    pub fraction: f64,
+    pub seed: u64,
+    pub grouping: Grouping,
+    pub strategy: Box<dyn Strategy + 'a>,
+    pub weighting: Weighting,
+    pub wire: Wire,
+    pub dropout: f64,
+    pub speeds: Option<Speeds>,
+    pub leave_out_bad_updates: bool,
+    pub evaluated: Option<Evaluated>,
+    pub evaluate_every: usize,
+    pub caller_settings: BTreeMap<String, String>,
+}
+
+/// What a model is evaluated on.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Evaluated {
+    Parts(usize),
+    Clients,
+}
+
+/// This rank's place among those that run a round.
+pub(super) struct Seating {
+    pub rank: usize,
+    pub ranks: usize,
+    /// For silos: the rank that holds each, if it is there.
+    pub holders: Option<Vec<Option<usize>>>,
+}
+
+/// Who does what in a round.
+pub(super) struct Assignment {
+    /// The clients that this rank trains.
+    pub own: Vec<usize>,
+    /// The selected clients that no rank trains.
+    pub untrained: Vec<ClientReport>,
+}
+
+impl Plan<'_> {
+    pub fn new(clients: Clients) -> Self {
+        Self {
+            clients,
+            rounds: 10,
+            fraction: 1.0,
+            seed: 0,
+            grouping: Grouping::default(),
+            strategy: Box::new(FedAvg),
+            weighting: Weighting::default(),
+            wire: Wire::default(),
+            dropout: 0.0,
+            speeds: None,
+            leave_out_bad_updates: false,
+            evaluated: None,
+            evaluate_every: 1,
+            caller_settings: BTreeMap::new(),
+        }
+    }
+
+    pub fn check(&self, resumed: Option<&State>) -> Result<(), Fault> {
+        let Self { fraction, dropout, evaluate_every, .. } = *self;
+        self.clients.check()?;
+        self.grouping.check()?;
+        self.speeds.iter().try_for_each(|speeds| speeds.check(self.clients.count))?;
+        require("fraction", fraction, fraction > 0.0 && fraction <= 1.0, "above 0 and at most 1")?;
+        require("dropout", dropout, (0.0..1.0).contains(&dropout), "at least 0 and below 1")?;
+        require("evaluate_every", evaluate_every as f64, evaluate_every > 0, "at least 1")?;
+        if let Some(Evaluated::Parts(parts)) = self.evaluated {
+            let (allowed, range) = (1..=MAX_CLIENTS, format!("from 1 to {MAX_CLIENTS}"));
+            require("evaluation parts", parts as f64, allowed.contains(&parts), &range)?;
+        }
+        self.strategy.check().map_err(|error| match error {
+            Error::Federated(fault) => fault,
+            error => Fault::setting("strategy", format!("is refused: {error}")),
+        })?;
+        if self.wire != Wire::Exact && self.strategy.aggregate() != Aggregate::Mean {
+            let (wire, strategy) = (self.wire, &self.strategy);
+            let problem =
+                format!("is {wire}, which carries only sums; use exact with {strategy:?}");
+            return Err(Fault::setting("wire", problem));
+        }
+        resumed.map_or(Ok(()), |state| self.check_resumed(state))
+    }
+
+    fn check_resumed(&self, state: &State) -> Result<(), Fault> {
+        self.lasting_settings().require_same(&state.record.settings, |ours, theirs| {
+            format!("is {ours}, but was {theirs} in the run to resume; keep it, or start a new run")
+        })?;
+        if !state.record.times.covers(self.clients.count) {
+            return Err(Fault::setting("clients", "does not fit the run to resume"));
+        }
+        let done = state.rounds().len();
+        let range = format!("at least {done}, where the run to resume stopped");
+        require("rounds", self.rounds as f64, self.rounds >= done, &range)
+    }
+
+    /// The settings that a resumed run must share with the original.
+    fn lasting_settings(&self) -> Settings {
+        let speeds = match &self.speeds {
+            None => "measured".to_owned(),
+            Some(Speeds::Listed(speeds)) => summary(speeds),
+            Some(distribution) => format!("{distribution:?}"),
+        };
+        let library = [
+            ("clients", self.clients.count.to_string()),
+            ("client ids", self.clients.ids.as_deref().map_or("numbers".to_owned(), summary)),
+            ("fraction", self.fraction.to_string()),
+            ("seed", self.seed.to_string()),
+            ("strategy", format!("{:?}", self.strategy)),
+            ("weighting", format!("{:?}", self.weighting)),
+            ("wire", self.wire.to_string()),
+            ("dropout", self.dropout.to_string()),
+            ("speeds", speeds),
+            ("leave_out_bad_updates", self.leave_out_bad_updates.to_string()),
+        ];
+        let library = library.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        Settings { library, caller: self.caller_settings.clone() }
+    }
+
+    /// The settings that all ranks must share.
+    pub fn shared_settings(&self) -> Settings {
+        let kind = if self.clients.held.is_some() { "silos" } else { "simulated" };
+        let mut settings = self.lasting_settings();
+        let for_now = [
+            ("kind of clients", kind.to_owned()),
+            ("rounds", self.rounds.to_string()),
+            ("grouping", format!("{:?}", self.grouping)),
+            ("evaluation", self.evaluated.map_or("none".to_owned(), |on| format!("{on:?}"))),
+            ("evaluate_every", self.evaluate_every.to_string()),
+        ];
+        settings.library.extend(for_now.map(|(name, value)| (name.to_owned(), value)));
+        settings
+    }
+
+    /// The state before the first round.
+    pub fn initial_state(&self, model: Tensors) -> State {
+        // A count past the limit is refused, but only once all ranks can hear of it.
+        let times = ClientTimes::new(self.clients.count.min(MAX_CLIENTS), self.grouping);
+        let record = Record { settings: self.lasting_settings(), times, rounds: Vec::new() };
+        State { model, memory: Vec::new(), record }
+    }
+
+    pub fn clients_per_round(&self) -> usize {
+        ((self.fraction * self.clients.count as f64).round() as usize).max(1)
+    }
+
+    pub fn weight(&self, samples: u64) -> u64 {
+        match self.weighting {
+            Weighting::Samples => samples,
+            Weighting::Equal => samples.min(1),
+        }
+    }
+
+    pub fn assign(
+        &self,
+        round: usize,
+        times: &ClientTimes,
+        seating: &Seating,
+    ) -> Result<Assignment> {
+        let selected = Draws::new(self.seed, Purpose::Selection, round, 0)
+            .subset(self.clients_per_round(), self.clients.count);
+        let (mut present, mut untrained) = (Vec::new(), Vec::new());
+        for client in selected {
+            let outcome = if self.drops_out(round, client) {
+                Outcome::DroppedOut
+            } else if seating.holders.as_ref().is_some_and(|holders| holders[client].is_none()) {
+                Outcome::Absent
+            } else {
+                present.push(client);
+                continue;
+            };
+            untrained.push(ClientReport::untrained(
+                client,
+                self.clients.id(client).into(),
+                outcome,
+            ));
+        }
+
+        if let Some(holders) = &seating.holders {
+            present.retain(|&client| holders[client] == Some(seating.rank));
+            return Ok(Assignment { own: present, untrained });
+        }
+        let timed: Vec<ClientTime> = (present.iter())
+            .map(|&client| ClientTime {
+                id: self.clients.id(client).into(),
+                seconds: times.seconds(client),
+            })
+            .collect();
+        let groups = group_clients(&timed, seating.ranks, times.adapt(self.grouping, round))?;
+        let own = groups[seating.rank].iter().map(|&position| present[position]).collect();
+        Ok(Assignment { own, untrained })
+    }
+
+    fn drops_out(&self, round: usize, client: usize) -> bool {
+        self.dropout > 0.0
+            && Draws::new(self.seed, Purpose::Dropout, round, client).unit() < self.dropout
+    }
+
+    /// The parts or clients that this rank evaluates. `None` if the round is not evaluated.
+    pub fn evaluation_share(&self, round: usize, seating: &Seating) -> Option<Vec<usize>> {
+        let is_due = round.is_multiple_of(self.evaluate_every) || round == self.rounds;
+        let count = match (self.evaluated.filter(|_| is_due)?, &self.clients.held) {
+            (Evaluated::Clients, Some(held)) => return Some(held.clone()),
+            (Evaluated::Clients, None) => self.clients.count,
+            (Evaluated::Parts(parts), _) => parts,
+        };
+        Some((seating.rank..count).step_by(seating.ranks).collect())
+    }
+}
+
+/// Stands for a list that is too long to show.
+fn summary<T: Debug>(list: &[T]) -> String {
+    format!("a list with digest {:.16x}", Sha256::digest(format!("{list:?}")))
+}

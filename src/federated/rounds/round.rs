@@ -1,0 +1,246 @@
+//! One round. It works on copies, and changes the state only after its last call.
+
+use std::time::Instant;
+
+use serde::{Deserialize, Serialize};
+use tracing::info_span;
+
+use super::plan::Assignment;
+use super::session::{Session, Team};
+use super::{TARGET, Task};
+use crate::federated::agreement::fail_together;
+use crate::federated::fault::with_causes;
+use crate::federated::keyed::{Draws, Purpose};
+use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES};
+use crate::federated::{
+    ClientReport, Fault, Metrics, Model, Outcome, RankReport, Round, Tensors, model,
+};
+use crate::{Group, Result};
+
+/// What a rank tells the others at the end of a round.
+#[derive(Serialize, Deserialize)]
+struct Closing {
+    report: RankReport,
+    seconds: f64,
+    /// By part or client.
+    evaluations: Vec<(usize, Metrics)>,
+}
+
+impl<M: Model + ?Sized> Session<'_, '_, M> {
+    pub fn run_round(&mut self, team: &mut Team<'_>) -> Result<()> {
+        let (group, number) = (team.group, self.state.rounds().len() + 1);
+        let _span = info_span!(target: TARGET, "round", round = number).entered();
+        let Assignment { own, untrained } =
+            self.plan.assign(number, &self.state.record.times, &team.seating)?;
+
+        let (trained, training_seconds) = timed(|| self.train_all(team, number, &own));
+        let trained = self.agree(group, trained?)?;
+        // The reporting rank got here without a fault, so it is done with the round before.
+        self.reported = number - 1;
+
+        let (next, averaging_seconds) = timed(|| self.average(team, number, &trained));
+        let (model, memory) = next?;
+
+        let share = self.plan.evaluation_share(number, &team.seating);
+        let (evaluations, evaluation_seconds) = timed(|| {
+            let parts = share.as_deref().filter(|parts| !parts.is_empty())?;
+            self.attempt(|this| this.evaluate(&model, parts))
+        });
+
+        let simulated = trained[group.rank()].iter().filter_map(|client| client.simulated_seconds);
+        let report = RankReport {
+            rank: self.node.rank(),
+            clients: own.len(),
+            training_seconds,
+            averaging_seconds,
+            evaluation_seconds,
+            idle_seconds: 0.0,
+            simulated_seconds: self.plan.speeds.as_ref().map(|_| simulated.fold(0.0, |a, b| a + b)),
+        };
+        let seconds = team.round_start.elapsed().as_secs_f64();
+        let evaluations = evaluations.unwrap_or_default();
+        let closings = self.agree(group, Closing { report, seconds, evaluations })?;
+        team.round_start = Instant::now();
+
+        let clients = trained.into_iter().flatten().chain(untrained).collect();
+        let round = summarise(number, group, clients, closings, share.is_some());
+        self.state.advance(round, model, memory);
+        Ok(())
+    }
+
+    fn train_all(
+        &mut self,
+        team: &mut Team<'_>,
+        round: usize,
+        clients: &[usize],
+    ) -> Result<Vec<ClientReport>> {
+        let _span = info_span!(target: TARGET, "train", phase = "train").entered();
+        let mut reports = Vec::with_capacity(clients.len());
+        for &client in clients {
+            // Work for a membership that has ended would only be redone.
+            if self.fault.is_none() {
+                team.group.check()?;
+            }
+            reports.extend(self.attempt(|this| this.train_one(&mut team.averager, round, client)));
+        }
+        Ok(reports)
+    }
+
+    fn train_one(
+        &mut self,
+        averager: &mut Averager,
+        round: usize,
+        client: usize,
+    ) -> Result<ClientReport, Fault> {
+        let (plan, shared, rank) = (&self.plan, &self.state.model, self.node.rank());
+        let id = plan.clients.id(client).into_owned();
+        let _span = info_span!(target: TARGET, "client", client = id.as_str()).entered();
+        let start = Instant::now();
+
+        let seed = Draws::new(plan.seed, Purpose::Training, round, client).word();
+        let proximal_mu = plan.strategy.proximal_mu();
+        model::import(self.model, shared, rank)?;
+        let metrics =
+            (self.train)(self.model, &Task { client, id: &id, round, seed, proximal_mu, shared })
+                .map_err(|error| Fault::Client {
+                rank,
+                client: id.clone(),
+                round,
+                message: with_causes(&error),
+            })?;
+        let samples = metrics.samples();
+        if samples > MAX_SAMPLES {
+            let problem = format!("it reports {samples} samples, and the limit is {MAX_SAMPLES}");
+            return Err(Fault::BadWeight { rank, client: Some(id), problem });
+        }
+
+        let outcome = if samples == 0 {
+            Outcome::Empty
+        } else {
+            let trained = model::export(self.model, rank)?;
+            trained.pair_with(shared, || {
+                [format!("after client `{id}` trained on rank {rank}"), "before".to_owned()]
+            })?;
+            match averager.add(shared, &trained, plan.weight(samples)) {
+                Ok(()) => Outcome::Averaged,
+                Err(BadNumber { tensor, problem }) => {
+                    let problem = format!("in round {round} {problem}");
+                    let fault =
+                        Fault::BadNumber { rank, client: Some(id.clone()), tensor, problem };
+                    if !plan.leave_out_bad_updates {
+                        return Err(fault);
+                    }
+                    Outcome::LeftOut(Box::new(fault))
+                }
+            }
+        };
+        let speed = plan.speeds.as_ref().map(|speeds| speeds.of(client, plan.seed));
+        let simulated_seconds = speed.map(|speed| samples as f64 / speed);
+        let seconds = start.elapsed().as_secs_f64();
+        Ok(ClientReport {
+            client,
+            id,
+            outcome,
+            rank: Some(rank),
+            seconds,
+            simulated_seconds,
+            metrics,
+        })
+    }
+
+    /// The next model and strategy memory, given the clients that each rank `trained`.
+    fn average(
+        &self,
+        team: &mut Team<'_>,
+        round: usize,
+        trained: &[Vec<ClientReport>],
+    ) -> Result<(Tensors, Vec<f64>)> {
+        let _span = info_span!(target: TARGET, "average", phase = "average").entered();
+        let mut memory = self.state.memory.clone();
+        if trained.iter().all(Vec::is_empty) {
+            return Ok((self.state.model.clone(), memory));
+        }
+        let counts: Vec<usize> = trained.iter().map(|reports| averaged(reports).count()).collect();
+        let total = (trained.iter().flat_map(|reports| averaged(reports)))
+            .map(|report| self.plan.weight(report.metrics.samples()))
+            .sum();
+        if total == 0 {
+            return Err(fail_together(team.group, nobody_counts(round, trained)));
+        }
+        team.averager.combine(&team.group.with_label("data"), &counts, total)?;
+        let model = (team.averager)
+            .next_model(&self.state.model, &*self.plan.strategy, &mut memory, total)
+            .map_err(|tensor| fail_together(team.group, Fault::Diverged { round, tensor }))?;
+        Ok((model, memory))
+    }
+
+    fn evaluate(
+        &mut self,
+        next: &Tensors,
+        parts: &[usize],
+    ) -> Result<Vec<(usize, Metrics)>, Fault> {
+        let _span = info_span!(target: TARGET, "evaluate", phase = "evaluate").entered();
+        let rank = self.node.rank();
+        let evaluate_part = |&part| {
+            // Each part starts afresh, so that it cannot matter which parts share a rank.
+            model::import(self.model, next, rank)?;
+            match (self.hooks.evaluate)(self.model, part) {
+                Ok(metrics) => Ok((part, metrics)),
+                Err(error) => Err(Fault::callback(rank, format!("evaluate part {part}"), &error)),
+            }
+        };
+        parts.iter().map(evaluate_part).collect()
+    }
+}
+
+fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let start = Instant::now();
+    (work(), start.elapsed().as_secs_f64())
+}
+
+fn averaged(reports: &[ClientReport]) -> impl Iterator<Item = &ClientReport> {
+    reports.iter().filter(|report| report.outcome == Outcome::Averaged)
+}
+
+fn nobody_counts(round: usize, trained: &[Vec<ClientReport>]) -> Fault {
+    let left_out = trained.iter().flatten().find_map(|report| match &report.outcome {
+        Outcome::LeftOut(fault) => Some(fault),
+        _ => None,
+    });
+    let reason = match left_out {
+        Some(fault) => format!("every client with samples was left out, such as {fault}"),
+        None => format!("no client of round {round} has samples; select more, or give each some"),
+    };
+    Fault::ZeroWeight { reason }
+}
+
+fn summarise(
+    number: usize,
+    group: &Group,
+    mut clients: Vec<ClientReport>,
+    closings: Vec<Closing>,
+    is_evaluated: bool,
+) -> Round {
+    clients.sort_unstable_by_key(|report| report.client);
+    let seconds = closings.iter().map(|closing| closing.seconds).fold(0.0, f64::max);
+    let (mut ranks, mut evaluations) = (Vec::with_capacity(closings.len()), Vec::new());
+    for Closing { report, evaluations: own, .. } in closings {
+        let busy = report.training_seconds + report.averaging_seconds + report.evaluation_seconds;
+        ranks.push(RankReport { idle_seconds: (seconds - busy).max(0.0), ..report });
+        evaluations.extend(own);
+    }
+    evaluations.sort_unstable_by_key(|(part, _)| *part);
+    Round {
+        number,
+        world_size: group.size(),
+        epoch: group.epoch(),
+        seconds,
+        simulated_seconds: ranks.iter().filter_map(|rank| rank.simulated_seconds).reduce(f64::max),
+        selected: clients.len(),
+        averaged: averaged(&clients).count(),
+        training: Metrics::combined(averaged(&clients).map(|report| &report.metrics)),
+        evaluation: is_evaluated.then(|| Metrics::combined(evaluations.iter().map(|(_, m)| m))),
+        ranks,
+        clients,
+    }
+}

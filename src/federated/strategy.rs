@@ -1,0 +1,265 @@
+//! How clients' updates become the next model.
+
+use std::fmt::Debug;
+
+use super::fault::require;
+use crate::Result;
+
+/// A federated algorithm. Every method's default is that of plain [`FedAvg`].
+///
+/// A client's *update* is its trained model minus the shared one. The updates are combined as
+/// [`aggregate`](Self::aggregate) says; the result goes through [`step`](Self::step) and is added
+/// to the shared model.
+///
+/// The `Debug` text identifies a strategy among ranks and in checkpoints, so it should show the
+/// name and every setting, as the derived one does.
+///
+/// ```
+/// use noderun::federated::Strategy;
+///
+/// #[derive(Debug)]
+/// struct Clipped(f64);
+///
+/// impl Strategy for Clipped {
+///     fn step(&self, update: &mut [f64], _memory: &mut Vec<f64>) {
+///         update.iter_mut().for_each(|change| *change = change.clamp(-self.0, self.0));
+///     }
+/// }
+/// ```
+pub trait Strategy: Debug {
+    /// Refuses settings that make no sense.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The strength of the pull toward the shared model, which clients get in
+    /// [`Task::proximal_mu`](super::Task::proximal_mu).
+    fn proximal_mu(&self) -> f64 {
+        0.0
+    }
+
+    /// How the updates are combined.
+    fn aggregate(&self) -> Aggregate {
+        Aggregate::Mean
+    }
+
+    /// Turns the combined update into the change to make, in place.
+    ///
+    /// `update` holds all floating-point parameters, in the order of their names, and no buffers.
+    /// All that is to last between rounds belongs in `memory`, which starts empty and goes into
+    /// checkpoints. Every rank makes this call, and must get the same bits.
+    fn step(&self, update: &mut [f64], memory: &mut Vec<f64>) {
+        let _ = (update, memory);
+    }
+}
+
+impl<S: Strategy + ?Sized> Strategy for Box<S> {
+    fn check(&self) -> Result<()> {
+        (**self).check()
+    }
+
+    fn proximal_mu(&self) -> f64 {
+        (**self).proximal_mu()
+    }
+
+    fn aggregate(&self) -> Aggregate {
+        (**self).aggregate()
+    }
+
+    fn step(&self, update: &mut [f64], memory: &mut Vec<f64>) {
+        (**self).step(update, memory);
+    }
+}
+
+/// How the clients' values for one coordinate become one.
+///
+/// All but the mean ignore the clients' weights, and hold every update in memory.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Aggregate {
+    /// The weighted mean.
+    Mean,
+    /// The middle value, or the mean of the middle two.
+    Median,
+    /// The mean of what is left after dropping the smallest and the largest values.
+    TrimmedMean {
+        /// The share dropped at each end, rounded down to whole clients. Below 0.5.
+        fraction: f64,
+    },
+}
+
+/// The weighted mean of the clients' models (McMahan et al., 2017).
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct FedAvg;
+
+impl Strategy for FedAvg {}
+
+/// Momentum on the mean update Δ (Hsu et al., 2019): v ← momentum · v + Δ, and the model moves by
+/// learning_rate · v.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FedAvgM {
+    /// Above 0. The default is 1.
+    pub learning_rate: f64,
+    /// From 0 to below 1. The default is 0.9.
+    pub momentum: f64,
+}
+
+impl Default for FedAvgM {
+    fn default() -> Self {
+        Self { learning_rate: 1.0, momentum: 0.9 }
+    }
+}
+
+impl Strategy for FedAvgM {
+    fn check(&self) -> Result<()> {
+        positive("server learning rate", self.learning_rate)?;
+        decay("server momentum", self.momentum)
+    }
+
+    fn step(&self, update: &mut [f64], velocities: &mut Vec<f64>) {
+        velocities.resize(update.len(), 0.0);
+        for (change, velocity) in update.iter_mut().zip(velocities) {
+            *velocity = self.momentum * *velocity + *change;
+            *change = self.learning_rate * *velocity;
+        }
+    }
+}
+
+/// FedAvg whose clients add mu / 2 · ‖w − shared‖² to their loss (Li et al., 2020).
+///
+/// That term is the training code's to add: see [`Task::proximal_mu`](super::Task::proximal_mu).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct FedProx {
+    /// At least 0. The default is 0.01.
+    pub mu: f64,
+}
+
+impl Default for FedProx {
+    fn default() -> Self {
+        Self { mu: 0.01 }
+    }
+}
+
+impl Strategy for FedProx {
+    fn check(&self) -> Result<()> {
+        Ok(require("mu", self.mu, self.mu >= 0.0, "at least 0")?)
+    }
+
+    fn proximal_mu(&self) -> f64 {
+        self.mu
+    }
+}
+
+/// Declares a strategy of Algorithm 2 in Reddi et al., 2021. They differ only in how the second
+/// moment follows the squared update.
+macro_rules! adaptive_strategy {
+    ($(#[$doc:meta])* $name:ident, $second_moment:expr) => {
+        $(#[$doc])*
+        ///
+        /// With the mean update Δ, m ← beta1 · m + (1 − beta1) · Δ, and the model moves by
+        /// learning_rate · m / (√v + tau). At first m is 0 and v is tau². There is no bias
+        /// correction.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub struct $name {
+            /// Above 0. The default is 0.01.
+            pub learning_rate: f64,
+            /// From 0 to below 1. The default is 0.9.
+            pub beta1: f64,
+            /// From 0 to below 1. The default is 0.99.
+            pub beta2: f64,
+            /// Above 0; the smaller, the more adaptive. The default is 0.001.
+            pub tau: f64,
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self { learning_rate: 0.01, beta1: 0.9, beta2: 0.99, tau: 0.001 }
+            }
+        }
+
+        impl Strategy for $name {
+            fn check(&self) -> Result<()> {
+                positive("server learning rate", self.learning_rate)?;
+                decay("beta1", self.beta1)?;
+                decay("beta2", self.beta2)?;
+                positive("tau", self.tau)
+            }
+
+            fn step(&self, update: &mut [f64], moments: &mut Vec<f64>) {
+                if moments.len() != 2 * update.len() {
+                    *moments = [0.0, self.tau * self.tau].repeat(update.len());
+                }
+                for (change, [m, v]) in update.iter_mut().zip(moments.as_chunks_mut().0) {
+                    *m = self.beta1 * *m + (1.0 - self.beta1) * *change;
+                    *v = $second_moment(*v, *change * *change, self.beta2);
+                    *change = self.learning_rate * *m / (v.sqrt() + self.tau);
+                }
+            }
+        }
+    };
+}
+
+adaptive_strategy!(
+    /// Adam on the mean update (Reddi et al., 2021): v ← beta2 · v + (1 − beta2) · Δ².
+    FedAdam,
+    adam_moment
+);
+
+adaptive_strategy!(
+    /// Yogi on the mean update (Reddi et al., 2021): v ← v − (1 − beta2) · Δ² · sign(v − Δ²).
+    FedYogi,
+    yogi_moment
+);
+
+fn adam_moment(v: f64, square: f64, beta2: f64) -> f64 {
+    beta2 * v + (1.0 - beta2) * square
+}
+
+fn yogi_moment(v: f64, square: f64, beta2: f64) -> f64 {
+    // `signum` has no 0.
+    let sign = if v == square { 0.0 } else { (v - square).signum() };
+    v - (1.0 - beta2) * square * sign
+}
+
+/// The median of each coordinate (Yin et al., 2018), which a minority of bad clients cannot move
+/// past the good ones.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Median;
+
+impl Strategy for Median {
+    fn aggregate(&self) -> Aggregate {
+        Aggregate::Median
+    }
+}
+
+/// The mean of each coordinate without its extremes (Yin et al., 2018).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TrimmedMean {
+    /// The share of clients dropped at each end, from 0 to below 0.5. The default is 0.1.
+    pub fraction: f64,
+}
+
+impl Default for TrimmedMean {
+    fn default() -> Self {
+        Self { fraction: 0.1 }
+    }
+}
+
+impl Strategy for TrimmedMean {
+    fn check(&self) -> Result<()> {
+        let allowed = (0.0..0.5).contains(&self.fraction);
+        Ok(require("trimmed fraction", self.fraction, allowed, "at least 0 and below 0.5")?)
+    }
+
+    fn aggregate(&self) -> Aggregate {
+        Aggregate::TrimmedMean { fraction: self.fraction }
+    }
+}
+
+fn positive(name: &str, value: f64) -> Result<()> {
+    Ok(require(name, value, value > 0.0, "above 0")?)
+}
+
+fn decay(name: &str, value: f64) -> Result<()> {
+    Ok(require(name, value, (0.0..1.0).contains(&value), "at least 0 and below 1")?)
+}

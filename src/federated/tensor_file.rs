@@ -1,0 +1,90 @@
+//! Tensors in the safetensors format.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::{fs, io};
+
+use noderun_actors::files;
+use safetensors::{Dtype, SafeTensors, View};
+
+use super::scalar::Values;
+use super::tensors::{Kind, Tensor};
+use super::{Fault, Tensors};
+use crate::{Error, Result};
+
+const _: () = assert!(cfg!(target_endian = "little"), "safetensors holds little-endian values");
+
+pub(super) type Metadata = HashMap<String, String>;
+
+/// The metadata entry that lists the buffers, as a JSON array of names.
+const BUFFERS: &str = "buffers";
+
+impl Tensors {
+    /// Writes a safetensors file, which PyTorch and candle read. A crash leaves the old file or
+    /// the new one.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.check_names()?;
+        let buffers = self.iter().filter(|(_, tensor)| tensor.kind == Kind::Buffer);
+        let buffers: serde_json::Value = buffers.map(|(name, _)| name).collect();
+        encode(self.iter(), Metadata::from([(BUFFERS.to_owned(), buffers.to_string())]))
+            .and_then(|bytes| files::write(path.as_ref(), &bytes))
+            .map_err(|error| Error::io(path, error))
+    }
+
+    /// Reads a safetensors file. In a file from another program, every tensor is a parameter.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let refuse = |problem| Fault::Checkpoint { path: path.to_owned(), problem };
+        let bytes = fs::read(path).map_err(|error| Error::io(path, error))?;
+        let (mut tensors, metadata) = decode(&bytes).map_err(refuse)?;
+        let buffers: BTreeSet<String> = (metadata.get(BUFFERS))
+            .and_then(|names| serde_json::from_str(names).ok())
+            .unwrap_or_default();
+        for (_, tensor) in tensors.by_name.iter_mut().filter(|(name, _)| buffers.contains(*name)) {
+            tensor.kind = Kind::Buffer;
+        }
+        Ok(tensors)
+    }
+}
+
+pub(super) fn encode<'a>(
+    tensors: impl Iterator<Item = (&'a str, &'a Tensor)>,
+    metadata: Metadata,
+) -> io::Result<Vec<u8>> {
+    safetensors::serialize(tensors, Some(metadata)).map_err(io::Error::other)
+}
+
+/// Reads every tensor as a parameter. The error says what is wrong with the bytes.
+pub(super) fn decode(bytes: &[u8]) -> Result<(Tensors, Metadata), String> {
+    let damaged = |error| format!("it is damaged, or no safetensors file ({error})");
+    let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
+    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
+    let mut tensors = Tensors::new();
+    for (name, view) in file.iter() {
+        let values = Values::from_bytes(view.dtype(), view.data()).ok_or_else(|| {
+            format!("tensor `{name}` has the unsupported type {}; convert it first", view.dtype())
+        })?;
+        let shape = view.shape().to_vec();
+        tensors.insert(name.to_owned(), Tensor { kind: Kind::Parameter, shape, values });
+    }
+    Ok((tensors, header.metadata().clone().unwrap_or_default()))
+}
+
+impl View for &Tensor {
+    fn dtype(&self) -> Dtype {
+        self.values.dtype()
+    }
+
+    fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    fn data(&self) -> Cow<'_, [u8]> {
+        self.values.bytes().into()
+    }
+
+    fn data_len(&self) -> usize {
+        self.values.bytes().len()
+    }
+}
