@@ -1,0 +1,178 @@
+//! What rounds compute and report, and that a seed alone decides it.
+
+use std::collections::HashSet;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use noderun::federated::{
+    Clients, FedAdam, FedAvg, Grouping, Median, Metrics, Outcome, Rounds, Speeds, State, Strategy,
+    Tensors, TrimmedMean, Weighting,
+};
+use noderun::ndarray::arr0;
+
+use crate::toy::{self, MANY_BATCHES, Toy, noise, on_all, result, run, usual};
+
+#[test]
+fn one_seed_gives_one_result_at_any_world_size_and_grouping() {
+    let strategies: [fn() -> Box<dyn Strategy>; 4] = [
+        || Box::new(FedAvg),
+        || Box::new(FedAdam::default()),
+        || Box::new(Median),
+        || Box::new(TrimmedMean { fraction: 0.2 }),
+    ];
+    let groupings = [Grouping::default(), Grouping::Random { key: 3 }, Grouping::Slowest];
+    for strategy in strategies {
+        let rounds = || usual().strategy(strategy()).dropout(0.2);
+        let expected = result(&run(1, |_| rounds()));
+        for (ranks, grouping) in [2, 3, 5, 9].into_iter().zip(groupings.into_iter().cycle()) {
+            let state = run(ranks, |_| rounds().grouping(grouping));
+            assert_eq!(result(&state), expected, "{:?}, {ranks} ranks, {grouping:?}", strategy());
+        }
+        assert_ne!(result(&run(1, |_| rounds().seed(8))).0, expected.0);
+    }
+}
+
+#[test]
+fn random_delays_change_nothing() {
+    let expected = result(&run(1, |_| usual()));
+    on_all(3, |node| {
+        let mut noise = noise(node.rank() as u64);
+        for _ in 0..20 {
+            let state = usual().run(node, &mut Toy::default(), |toy, task| {
+                std::thread::sleep(Duration::from_secs_f64(noise().abs() / 1000.0));
+                toy::train(toy, task)
+            })?;
+            assert_eq!(result(&state), expected);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn silos_give_the_result_of_simulated_clients_and_keep_their_data() {
+    let rounds = |clients| Rounds::new(clients).fraction(0.7).seed(1).dropout(0.1);
+    let expected = run(2, |_| rounds(Clients::simulated(4)).evaluate_clients(toy::evaluate));
+    let state = on_all(4, |node| {
+        let held = [&[2][..], &[], &[3, 0], &[1]][node.rank()];
+        rounds(Clients::silos(4, held.iter().copied()))
+            .evaluate_clients(|toy, client| {
+                assert!(held.contains(&client));
+                toy::evaluate(toy, client)
+            })
+            .run(node, &mut Toy::default(), |toy, task| {
+                assert!(held.contains(&task.client));
+                toy::train(toy, task)
+            })
+    });
+    assert_eq!(result(&state), result(&expected));
+}
+
+#[test]
+fn the_mean_starts_from_rank_zero_and_is_weighted_as_asked() {
+    for (weighting, expected, batches) in [(Weighting::Samples, 2.0, 2), (Weighting::Equal, 3.0, 5)]
+    {
+        let toy = on_all(4, |node| {
+            let mut toy = Toy::default();
+            toy.dense.fill(node.rank() as f32);
+            let rounds = Rounds::new(Clients::simulated(3)).rounds(1).weighting(weighting);
+            rounds.run(node, &mut toy, |toy, task| {
+                let (change, batches, samples) =
+                    [(1.0, 0, 600), (5.0, 11, 200), (f32::NAN, 99, 0)][task.client];
+                toy.dense += change;
+                toy.batches += batches;
+                Ok(Metrics::new(samples))
+            })?;
+            Ok(toy)
+        });
+        assert!(toy.dense.iter().all(|&value| value == expected));
+        assert_eq!(toy.batches, arr0(MANY_BATCHES + batches));
+        assert_eq!(toy.precise, Toy::default().precise, "what nobody changed keeps its bits");
+    }
+}
+
+#[test]
+fn an_infinite_constant_is_no_bad_update() {
+    let model = on_all(1, |node| {
+        let mut model = Tensors::new();
+        model.buffer("mask", &[0.0, f32::NEG_INFINITY]);
+        Rounds::new(Clients::simulated(2)).run(node, &mut model, |_, _| Ok(Metrics::new(1)))?;
+        Ok(model)
+    });
+    assert_eq!(model.values::<f32>("mask").unwrap(), [0.0, f32::NEG_INFINITY]);
+}
+
+#[test]
+fn every_task_has_its_own_seed() {
+    let mut seeds = on_all(1, |node| {
+        let mut seeds = Vec::new();
+        Rounds::new(Clients::simulated(10)).run(node, &mut vec![0.0_f32], |_, task| {
+            seeds.push(task.seed);
+            Ok(Metrics::new(1))
+        })?;
+        Ok(seeds)
+    });
+    assert_eq!(seeds.drain(..).collect::<HashSet<_>>().len(), 100);
+}
+
+#[test]
+fn reports_name_each_client_and_account_for_each_ranks_time() {
+    let clients = || Clients::simulated(200).named((0..200).map(|client| format!("site-{client}")));
+    let speeds = Speeds::LogNormal { median: 100.0, sigma: 1.0 };
+    let state = run(3, |_| {
+        Rounds::new(clients()).rounds(2).fraction(0.5).dropout(0.3).speeds(speeds.clone())
+    });
+    let [first, last] = state.rounds() else { panic!("{state:?}") };
+    assert!(first.clients.is_empty(), "only the latest round keeps its clients");
+    assert_eq!((last.number, last.world_size, last.selected), (2, 3, 100));
+    assert!((55..85).contains(&last.averaged), "{}", last.averaged);
+    assert!(last.clients.is_sorted_by_key(|report| report.client));
+    for report in &last.clients {
+        assert_eq!(report.id, format!("site-{}", report.client));
+        match report.outcome {
+            Outcome::Averaged => {
+                assert_eq!(report.metrics.samples(), 10 + 7 * report.client as u64)
+            }
+            _ => assert_eq!((&report.outcome, report.rank), (&Outcome::DroppedOut, None)),
+        }
+    }
+    for rank in &last.ranks {
+        let own = last.clients.iter().filter(|report| report.rank == Some(rank.rank));
+        assert_eq!(own.clone().count(), rank.clients);
+        let simulated: f64 = own.filter_map(|report| report.simulated_seconds).sum();
+        assert!((simulated - rank.simulated_seconds.unwrap()).abs() < 1e-6);
+        let busy = rank.training_seconds + rank.averaging_seconds + rank.evaluation_seconds;
+        assert!((busy + rank.idle_seconds - last.seconds).abs() < 1e-9);
+    }
+}
+
+#[test]
+fn a_round_in_which_all_drop_out_keeps_the_model() {
+    let state = run(2, |_| usual().dropout(0.999_999));
+    assert!(state.rounds().iter().all(|round| round.averaged == 0));
+    assert_eq!(state.model(), &Tensors::of(&Toy::default()).unwrap());
+}
+
+#[test]
+fn the_lowest_rank_reports_each_round_once_and_any_rank_can_stop_the_run() {
+    let calls = Mutex::new(Vec::new());
+    let state = run(3, |node| {
+        let (rank, calls) = (node.rank(), &calls);
+        let note = move |what, state: &State| {
+            calls.lock().unwrap().push((rank, what, state.rounds().len()));
+            Ok(())
+        };
+        (usual().stop_when(move |round| rank == 2 && round.number == 2))
+            .on_round(move |_, state| note("round", state))
+            .on_finish(move |state| note("finish", state))
+    });
+    assert_eq!(state.rounds().len(), 2);
+    assert_eq!(*calls.lock().unwrap(), [(0, "round", 1), (0, "round", 2), (0, "finish", 2)]);
+}
+
+#[test]
+fn evaluation_can_skip_rounds_but_never_the_last() {
+    let state = run(2, |_| usual().rounds(5).evaluate_every(2));
+    let samples =
+        state.rounds().iter().map(|round| round.evaluation.as_ref().map(Metrics::samples));
+    assert_eq!(samples.collect::<Vec<_>>(), [None, Some(42), None, Some(42), Some(42)]);
+}
