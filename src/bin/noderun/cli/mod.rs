@@ -85,9 +85,9 @@ impl Cli {
 
 impl Job {
     /// Refuses bad input before any rank starts.
-    pub fn check(&self, _run_dir: Option<&Path>, _hosts: usize) -> anyhow::Result<()> {
+    pub fn check(&self, run_dir: Option<&Path>, hosts: usize) -> anyhow::Result<()> {
         match self {
-            Self::Fedavg(args) => fedavg::check(args),
+            Self::Fedavg(args) => fedavg::check(args, run_dir, hosts),
             Self::Bench(args) => bench::check(args),
             Self::Iobench(args) => iobench::check(args),
             Self::Topology(args) => topology::check(args),
@@ -102,6 +102,11 @@ impl Job {
             Self::Iobench(args) => iobench::run(args),
             Self::Topology(args) => topology::run(args),
         }
+    }
+
+    /// The run folder that it was told to continue in.
+    pub fn resumed_folder(&self) -> Option<&Path> {
+        if let Self::Fedavg(args) = self { args.resumed_folder() } else { None }
     }
 
     /// Whether it writes to a run folder.

@@ -63,7 +63,7 @@ impl<'a> Setup<'a> {
         if options.gdb || variables.is_on(GDB_SWITCH) {
             program = program.under_gdb(&path)?;
         }
-        let run_dir = options.run_dir.clone();
+        let run_dir = options.run_dir.clone().or_else(|| Some(job?.resumed_folder()?.to_owned()));
         crate::profile::check()?;
         job.map_or(Ok(()), |job| job.check(run_dir.as_deref(), layout.nnodes))?;
 

@@ -1,0 +1,56 @@
+//! A file's bytes, unzipped, and its text in any of the encodings that spreadsheets save.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use flate2::bufread::MultiGzDecoder;
+
+/// Every rank holds the data in memory, so a file or an archive's member may unpack to this much.
+const MAX_BYTES: u64 = 8 << 30;
+
+/// Reads a file, gzipped or not.
+pub fn read(path: &Path) -> Result<Vec<u8>> {
+    // The launcher and every rank read it, and a pipe would feed only the first.
+    ensure!(path.metadata()?.is_file(), "it is not a regular file");
+    let mut file = BufReader::new(File::open(path)?);
+    if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) { inflate(file) } else { read_all(file) }
+}
+
+pub fn read_text(path: &Path) -> Result<String> {
+    decode(read(path)?)
+}
+
+pub fn inflate(gzipped: impl BufRead) -> Result<Vec<u8>> {
+    read_all(MultiGzDecoder::new(gzipped)).context("it is truncated or damaged; fetch it again")
+}
+
+pub fn read_all(source: impl Read) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it passes the limit of {} GiB", MAX_BYTES >> 30);
+    bytes.shrink_to_fit();
+    Ok(bytes)
+}
+
+/// UTF-8, UTF-16 with a byte-order mark, or else Latin-1. Every line end becomes `\n`.
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let mut text = match bytes.as_slice() {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        _ => String::from_utf8(bytes)
+            .unwrap_or_else(|error| error.as_bytes().iter().copied().map(char::from).collect()),
+    };
+    let start = text.chars().take(4096);
+    let binary = start.clone().filter(|c| c.is_ascii_control() && !c.is_whitespace()).count();
+    ensure!(binary * 16 <= start.count(), "it is neither text (save a table as CSV) nor .npz");
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+}

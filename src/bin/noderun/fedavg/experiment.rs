@@ -1,0 +1,233 @@
+//! Options and data, turned into clients and rounds.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use noderun::federated::{Clients, Metrics, Round, Rounds, State, Task};
+
+use super::args::{FULL_BATCH, Options, Typed, name_of};
+use super::data::Dataset;
+use super::network::{Lesson, Network, Sgd};
+use super::partition;
+use super::record::Settings;
+use crate::output;
+
+const DEFAULT_CLIENTS: usize = 10;
+/// The test samples are cut into at most this many parts, which many world sizes share evenly.
+const TEST_PARTS: usize = 60;
+
+/// A rank's place in the job. The launcher, which has none, checks what it can without.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    pub rank: usize,
+    pub ranks: usize,
+}
+
+pub struct Experiment {
+    pub options: Options,
+    /// What repeats this run, from any folder.
+    pub typed: Typed,
+    pub data: Dataset,
+    pub ids: Vec<String>,
+    /// Each client's training samples; none for a silo whose file is elsewhere.
+    pub holdings: Vec<Vec<u32>>,
+    pub settings: Settings,
+    seat: Option<Seat>,
+}
+
+/// The settings that change neither the model nor what ranks must agree on. A resume may alter them.
+const FREE_SETTINGS: [&str; 5] =
+    ["data", "rounds", "target-accuracy", "evaluate-every", "grouping"];
+
+impl Experiment {
+    pub fn new(options: Options, typed: Typed, seat: Option<Seat>) -> Result<Self> {
+        options.strategy.build()?;
+        let (data, holdings) = match &options.silo_data {
+            Some(pattern) => own_silo(pattern, &options, seat)?,
+            None => share_out(&options, seat)?,
+        };
+        let ids = match &data.owners {
+            Some(owners) => owners.names.clone(),
+            None => (0..holdings.len()).map(|client| client.to_string()).collect(),
+        };
+        let settings = settings(&options, &data, ids.len())?;
+        Ok(Self { typed: options.portable(typed)?, options, data, ids, holdings, settings, seat })
+    }
+
+    pub fn network(&self) -> Result<Network> {
+        let Dataset { shape, classes, .. } = &self.data;
+        let mut network = Network::new(self.options.training.model, *shape, classes.len())?;
+        network.randomise(self.options.seed);
+        Ok(network)
+    }
+
+    pub fn rounds(&self, resumed: Option<State>) -> Result<Rounds<'_, Network>> {
+        let (options, count) = (&self.options, self.ids.len());
+        let Seat { rank, ranks } = self.seat.unwrap_or(Seat { rank: 0, ranks: 1 });
+        let clients = match options.has_silos() {
+            true => Clients::silos(count, (rank..count).step_by(ranks)),
+            false => Clients::simulated(count),
+        };
+        let tests = self.data.test.len();
+        let parts = tests.div_ceil(60).min(TEST_PARTS);
+        let mut rounds = Rounds::new(clients.named(&self.ids))
+            .rounds(options.rounds())
+            .fraction(options.fraction)
+            .seed(options.seed)
+            .grouping(options.grouping())
+            .strategy(options.strategy.build()?.0)
+            .weighting(options.strategy.weighting())
+            .wire(options.wire)
+            .dropout(options.dropout)
+            .leave_out_bad_updates(options.skip_bad_updates)
+            .evaluate(parts, move |network: &mut Network, part| {
+                let bound = |part| (tests * part / parts) as u32;
+                Ok(self.test(network, &Vec::from_iter(bound(part)..bound(part + 1))))
+            })
+            .evaluate_every(options.evaluate_every)
+            .stop_when(|round| self.reaches_target(round));
+        for (name, value) in &self.settings {
+            if !FREE_SETTINGS.contains(&name.as_str()) {
+                rounds = rounds.setting(name, value);
+            }
+        }
+        // A launcher does not know how many silos there will be; the ranks check the rest.
+        if self.seat.is_none() && counts_ranks(options) {
+            return Ok(rounds);
+        }
+        if let Some(source) = &options.speeds {
+            rounds = rounds.speeds(source.speeds(&self.ids)?);
+        }
+        Ok(rounds.resume(resumed))
+    }
+
+    pub fn train(&self, network: &mut Network, task: &Task) -> Metrics {
+        let (training, samples) = (&self.options.training, &self.holdings[task.client]);
+        let sgd = Sgd {
+            rate: training.lr as f32,
+            momentum: training.momentum as f32,
+            weight_decay: training.weight_decay as f32,
+            proximal: task.proximal_mu as f32,
+        };
+        let lesson =
+            Lesson { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed };
+        Metrics::new(samples.len()).mean("loss", network.train(&self.data.train, samples, lesson))
+    }
+
+    fn test(&self, network: &mut Network, samples: &[u32]) -> Metrics {
+        let (mut loss, mut right) = (0.0, 0.0);
+        network.test(&self.data.test, samples, |mark| {
+            loss += f64::from(mark.loss);
+            right += f64::from(mark.right);
+        });
+        Metrics::new(samples.len()).total("accuracy", right).total("loss", loss)
+    }
+
+    pub fn reaches_target(&self, round: &Round) -> bool {
+        let accuracy = round.evaluation.as_ref().and_then(|metrics| metrics.get("accuracy"));
+        accuracy.zip(self.options.target_accuracy).is_some_and(|(got, target)| got >= target)
+    }
+
+    /// What was read and what was assumed, a line each.
+    pub fn describe(&self) -> impl Iterator<Item = String> {
+        let summary = format!("{}: {}", self.settings["data"], self.summary());
+        self.data.remarks.iter().cloned().chain([summary])
+    }
+
+    pub fn summary(&self) -> String {
+        let Dataset { shape, classes, train, test, split, .. } = &self.data;
+        let training = match self.options.silo_data {
+            Some(_) => "each silo trains on its own samples".to_owned(),
+            None => format!("{} training samples", train.len()),
+        };
+        format!(
+            "{} classes of {shape}; {training}, {} test samples ({split})",
+            classes.len(),
+            test.len()
+        )
+    }
+}
+
+/// Whether there are as many clients as ranks.
+fn counts_ranks(options: &Options) -> bool {
+    options.has_silos() && options.clients.is_none() && options.data.client_column.is_none()
+}
+
+fn share_out(options: &Options, seat: Option<Seat>) -> Result<(Dataset, Vec<Vec<u32>>)> {
+    let data = Dataset::load(&options.data)?;
+    let clients = match counts_ranks(options) {
+        true => seat.map_or(1, |seat| seat.ranks),
+        false => options.clients.unwrap_or(DEFAULT_CLIENTS),
+    };
+    let holdings = match &data.owners {
+        Some(owners) => partition::by_owner(&owners.of_sample, owners.names.len()),
+        None => options.partition.split(&data.train.labels, clients, options.seed)?,
+    };
+    Ok((data, holdings))
+}
+
+fn own_silo(
+    pattern: &Path,
+    options: &Options,
+    seat: Option<Seat>,
+) -> Result<(Dataset, Vec<Vec<u32>>)> {
+    let numbered = pattern.to_str().filter(|pattern| pattern.contains("{rank}"));
+    let path = match (numbered, seat) {
+        (Some(pattern), Some(seat)) => pattern.replace("{rank}", &seat.rank.to_string()).into(),
+        // Which files this host has is not known yet, so the common one stands in for them.
+        (Some(_), None) => options.data.test_data.clone().unwrap_or_default(),
+        (None, _) => PathBuf::from(pattern),
+    };
+    let mut data = Dataset::load_silo(&path, &options.data)?;
+    data.remarks.dedup();
+    if numbered.is_some() && seat.is_some() {
+        let own = data.remarks.iter().filter(|remark| remark.starts_with(&*path.to_string_lossy()));
+        own.for_each(|remark| output::note(output::printable(remark)));
+    }
+    let Seat { rank, ranks } = seat.unwrap_or(Seat { rank: 0, ranks: 1 });
+    ensure!(rank < ranks, "RANK is {rank}, but WORLD_SIZE is {ranks}");
+    let mut holdings = vec![Vec::new(); ranks];
+    holdings[rank].extend(0..data.train.len() as u32);
+    Ok((data, holdings))
+}
+
+/// Every setting in one spelling, defaults included, under the name of its option.
+fn settings(options: &Options, data: &Dataset, clients: usize) -> Result<Settings> {
+    let Options { training, strategy, .. } = options;
+    let source = options.silo_data.as_ref().unwrap_or(&options.data.data);
+    let name = std::path::absolute(source)?.file_name().unwrap_or_default().display().to_string();
+    let partition = match (&options.silo_data, &data.owners) {
+        (Some(_), _) => "own files".to_owned(),
+        (_, Some(_)) => "by column".to_owned(),
+        _ => options.partition.to_string(),
+    };
+    let batch = Some(training.batch).filter(|&batch| batch != FULL_BATCH);
+    let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
+    let common = [
+        ("data", name),
+        ("data-sha256", data.digest(options.silo_data.is_none())),
+        ("model", name_of(&training.model)),
+        ("clients", clients.to_string()),
+        ("partition", partition),
+        ("silos", options.has_silos().to_string()),
+        ("fraction", options.fraction.to_string()),
+        ("rounds", options.rounds().to_string()),
+        ("target-accuracy", or_none(options.target_accuracy.map(|target| target.to_string()))),
+        ("evaluate-every", options.evaluate_every.to_string()),
+        ("epochs", training.epochs.to_string()),
+        ("batch", batch.map_or("full".to_owned(), |batch| batch.to_string())),
+        ("lr", training.lr.to_string()),
+        ("momentum", training.momentum.to_string()),
+        ("weight-decay", training.weight_decay.to_string()),
+        ("strategy", name_of(&strategy.strategy)),
+        ("weighting", name_of(&strategy.weighting)),
+        ("wire", options.wire.to_string()),
+        ("grouping", name_of(&options.grouping)),
+        ("dropout", options.dropout.to_string()),
+        ("speeds", or_none(options.speeds.as_ref().map(ToString::to_string))),
+        ("skip-bad-updates", options.skip_bad_updates.to_string()),
+        ("seed", options.seed.to_string()),
+    ];
+    let own = strategy.build()?.1.into_iter().map(|(name, value)| (name, value.to_string()));
+    Ok(common.into_iter().chain(own).map(|(name, value)| (name.to_owned(), value)).collect())
+}

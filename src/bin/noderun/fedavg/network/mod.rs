@@ -1,0 +1,276 @@
+//! The built-in networks: their weights, one client's training, and testing.
+//!
+//! A [`Network`] keeps its weights in the layout that the kernels want and owns every buffer that
+//! they need, so a step allocates nothing.
+
+mod conv;
+mod dense;
+mod front;
+mod matrix;
+mod sgd;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::cell::RefCell;
+use std::fmt;
+
+use anyhow::{Result, bail, ensure};
+use noderun::federated::{BoxError, Model, Tensors};
+use noderun::ndarray::ArrayView;
+
+use self::conv::SIDE;
+pub use self::conv::Volume;
+use self::dense::Dense;
+use self::front::Front;
+use self::matrix::{Matrix, transpose};
+pub use self::sgd::Sgd;
+use self::sgd::{Step, Weights};
+use self::simd::Unit;
+use super::data::Samples;
+use super::random::{Purpose, Random};
+
+/// Samples in one pass. A larger batch takes several, so memory does not grow with it.
+const CHUNK: usize = 64;
+/// Past this many values in a sample, the first layer alone would pass 200 MiB.
+const MAX_FEATURES: usize = 1 << 18;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Kind {
+    Mlp,
+    Cnn,
+}
+
+/// What one sample is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shape {
+    Row(usize),
+    Image(Volume),
+}
+
+impl Shape {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Row(features) => features,
+            Self::Image(volume) => volume.size(),
+        }
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Row(features) => write!(formatter, "{features} features"),
+            Self::Image(Volume { channels: 1, height, width }) => {
+                write!(formatter, "{height}x{width} pixels")
+            }
+            Self::Image(Volume { channels, height, width }) => {
+                write!(formatter, "{channels}x{height}x{width} pixels")
+            }
+        }
+    }
+}
+
+/// One client's work in a round.
+#[derive(Clone, Copy, Debug)]
+pub struct Lesson {
+    pub epochs: usize,
+    pub batch: usize,
+    pub sgd: Sgd,
+    pub seed: u64,
+}
+
+/// How the network did on one sample.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub loss: f32,
+    pub right: bool,
+}
+
+pub struct Network {
+    unit: Unit,
+    /// The chunk's samples, a row each.
+    input: Matrix,
+    front: Option<Front>,
+    dense: [Dense; 3],
+    /// Kept, since fresh pages for every client would cost more than filling them.
+    export_scratch: RefCell<Vec<f32>>,
+}
+
+impl Network {
+    pub fn new(kind: Kind, shape: Shape, classes: usize) -> Result<Self> {
+        let size = shape.size();
+        ensure!(size <= MAX_FEATURES, "a sample has {size} values; the limit is {MAX_FEATURES}");
+        let (front, [inputs, first, second]) = match (kind, shape) {
+            (Kind::Mlp, _) => (None, [size, 200, 200]),
+            (Kind::Cnn, Shape::Image(image)) => {
+                let front = Front::new(image);
+                let features = front.second.to.size();
+                (Some(front), [features, 120, 84])
+            }
+            (Kind::Cnn, Shape::Row(_)) => {
+                bail!("--model cnn needs images, and this data is a table; use --model mlp")
+            }
+        };
+        let dense = [
+            Dense::new(inputs, first, true, front.is_some()),
+            Dense::new(first, second, true, true),
+            Dense::new(second, classes, false, true),
+        ];
+        Ok(Self {
+            unit: Unit::best(),
+            input: Matrix::zeros(CHUNK, size),
+            front,
+            dense,
+            export_scratch: RefCell::default(),
+        })
+    }
+
+    fn layers(&self) -> impl Iterator<Item = (Layer, &Weights)> {
+        let convs = self.front.iter().flat_map(|front| [&front.first, &front.second]);
+        let convs = CONVS.into_iter().zip(convs.map(|layer| &layer.weights));
+        convs.chain(DENSE.into_iter().zip(self.dense.iter().map(|layer| &layer.weights)))
+    }
+
+    fn layers_mut(&mut self) -> impl Iterator<Item = (Layer, &mut Weights)> {
+        let convs = self.front.iter_mut().flat_map(|front| [&mut front.first, &mut front.second]);
+        let convs = CONVS.into_iter().zip(convs.map(|layer| &mut layer.weights));
+        convs.chain(DENSE.into_iter().zip(self.dense.iter_mut().map(|layer| &mut layer.weights)))
+    }
+
+    /// Draws new weights as PyTorch does: uniformly within 1/√inputs of zero.
+    pub fn randomise(&mut self, seed: u64) {
+        let mut random = Random::new(seed, Purpose::Weights);
+        for (_, Weights { inputs, outputs, matrix, .. }) in self.layers_mut() {
+            let bound = (*inputs as f64).sqrt().recip();
+            for row in 0..=*inputs {
+                let weights = &mut matrix.row_mut(row)[..*outputs];
+                weights.fill_with(|| ((2.0 * random.uniform() - 1.0) * bound) as f32);
+            }
+        }
+    }
+
+    /// Trains on the `chosen` samples with a new optimiser. Returns the last epoch's mean loss.
+    pub fn train(&mut self, samples: &Samples, chosen: &[u32], lesson: Lesson) -> f64 {
+        let Lesson { epochs, batch, sgd, seed } = lesson;
+        let chunked = batch.min(chosen.len()) > CHUNK;
+        self.layers_mut().for_each(|(_, weights)| weights.restart(sgd, chunked));
+        let (mut random, mut order) = (Random::new(seed, Purpose::Batches), chosen.to_vec());
+        let mut loss = 0.0;
+        for _ in 0..epochs {
+            random.shuffle(&mut order);
+            loss = order.chunks(batch).map(|batch| self.descend(samples, batch, sgd)).sum();
+        }
+        loss / chosen.len() as f64
+    }
+
+    /// Marks each of the `chosen` samples. A mark does not depend on what is tested beside it.
+    pub fn test(&mut self, samples: &Samples, chosen: &[u32], mut each: impl FnMut(Mark)) {
+        for chunk in chosen.chunks(CHUNK) {
+            self.forward(samples, chunk, 1.0, &mut each);
+        }
+    }
+
+    /// One step on one batch. Returns the sum of its losses.
+    fn descend(&mut self, samples: &Samples, batch: &[u32], sgd: Sgd) -> f64 {
+        let (chunks, share) = (batch.len().div_ceil(CHUNK), (batch.len() as f32).recip());
+        let mut loss = 0.0;
+        for (index, chunk) in batch.chunks(CHUNK).enumerate() {
+            self.forward(samples, chunk, share, |mark| loss += f64::from(mark.loss));
+            self.backward(chunk.len(), Step { sgd, first: index == 0, last: index + 1 == chunks });
+        }
+        loss
+    }
+
+    /// Leaves `share` times the gradient of each sample's loss in the last layer.
+    fn forward(
+        &mut self,
+        samples: &Samples,
+        chunk: &[u32],
+        share: f32,
+        mut each: impl FnMut(Mark),
+    ) {
+        for (row, &sample) in chunk.iter().enumerate() {
+            samples.copy_features(sample as usize, self.input.row_mut(row));
+        }
+        let mut input = match &mut self.front {
+            Some(front) => front.forward(self.unit, &self.input, chunk.len()),
+            None => &self.input,
+        };
+        for layer in &mut self.dense {
+            layer.forward(self.unit, input, chunk.len());
+            input = &layer.output;
+        }
+        let [.., last] = &mut self.dense;
+        for (row, &sample) in chunk.iter().enumerate() {
+            let logits = &mut last.output.row_mut(row)[..last.weights.outputs];
+            each(cross_entropy(logits, samples.labels[sample as usize] as usize, share));
+        }
+    }
+
+    fn backward(&mut self, count: usize, step: Step) {
+        let (unit, [first, second, third]) = (self.unit, &mut self.dense);
+        third.backward(unit, &second.output, count, step);
+        second.take_gradient(third, count);
+        second.backward(unit, &first.output, count, step);
+        first.take_gradient(second, count);
+        match &mut self.front {
+            None => first.backward(unit, &self.input, count, step),
+            Some(front) => {
+                first.backward(unit, &front.features, count, step);
+                front.backward(unit, &first.flipped_input, count, step);
+            }
+        }
+    }
+}
+
+/// A layer's name, and whether PyTorch splits its inputs into channels, rows and columns.
+type Layer = (&'static str, bool);
+const CONVS: [Layer; 2] = [("conv1", true), ("conv2", true)];
+const DENSE: [Layer; 3] = [("fc1", false), ("fc2", false), ("fc3", false)];
+
+/// The tensors have the names and layouts of a PyTorch `state_dict`.
+impl Model for Network {
+    fn export(&self, tensors: &mut Tensors) -> Result<(), BoxError> {
+        let mut scratch = self.export_scratch.borrow_mut();
+        scratch.resize(self.layers().map(|(_, w)| w.inputs * w.outputs).max().unwrap_or(0), 0.0);
+        for ((name, is_conv), &Weights { inputs, outputs, ref matrix, .. }) in self.layers() {
+            let flipped = &mut scratch[..outputs * inputs];
+            transpose(matrix.values(), matrix.stride(), flipped, inputs, (inputs, outputs));
+            let shape = match is_conv {
+                true => vec![outputs, inputs / (SIDE * SIDE), SIDE, SIDE],
+                false => vec![outputs, inputs],
+            };
+            tensors.parameter(format!("{name}.weight"), ArrayView::from_shape(shape, flipped)?);
+            tensors.parameter(format!("{name}.bias"), &matrix.row(inputs)[..outputs]);
+        }
+        Ok(())
+    }
+
+    fn import(&mut self, tensors: &Tensors) -> Result<(), BoxError> {
+        for ((name, _), &mut Weights { inputs, outputs, ref mut matrix, .. }) in self.layers_mut() {
+            let weight = tensors.values::<f32>(&format!("{name}.weight"))?;
+            let bias = tensors.values::<f32>(&format!("{name}.bias"))?;
+            if (weight.len(), bias.len()) != (outputs * inputs, outputs) {
+                return Err(format!("{name} is not a layer of {inputs} by {outputs}").into());
+            }
+            matrix.transpose_from(weight, inputs, (outputs, inputs));
+            matrix.row_mut(inputs)[..outputs].copy_from_slice(bias);
+        }
+        Ok(())
+    }
+}
+
+/// Marks one sample, and replaces its logits with `share` times their gradient.
+fn cross_entropy(logits: &mut [f32], label: usize, share: f32) -> Mark {
+    let best = (1..logits.len()).fold(0, |best, i| if logits[i] > logits[best] { i } else { best });
+    let (top, truth) = (logits[best], logits[label]);
+    logits.iter_mut().for_each(|logit| *logit = (*logit - top).exp());
+    let total: f32 = logits.iter().sum();
+    for (class, logit) in logits.iter_mut().enumerate() {
+        let miss = *logit / total - f32::from(class == label);
+        // Such a miss moves no weight, and its products would be subnormal, which is slow.
+        *logit = if miss.abs() < 1e-20 { 0.0 } else { miss * share };
+    }
+    Mark { loss: total.ln() + (top - truth), right: best == label }
+}

@@ -1,0 +1,165 @@
+use std::collections::BTreeMap;
+
+use noderun::ndarray::ArrayD;
+
+use super::*;
+
+type Arrays = BTreeMap<String, ArrayD<f32>>;
+
+const CLASSES: usize = 3;
+const IMAGE: Shape = Shape::Image(Volume { channels: 2, height: 21, width: 19 });
+const SMALL_IMAGE: Shape = Shape::Image(Volume { channels: 1, height: 8, width: 9 });
+
+struct Case {
+    network: Network,
+    model: Arrays,
+    samples: Samples,
+    all: Vec<u32>,
+}
+
+impl Case {
+    fn new(kind: Kind, shape: Shape, count: usize) -> Self {
+        let mut random = Random::new(7, Purpose::Partition);
+        let values = (0..count * shape.size()).map(|_| random.uniform() as f32 - 0.3).collect();
+        let labels = (0..count).map(|_| random.below(CLASSES) as u32).collect();
+        let mut network = Network::new(kind, shape, CLASSES).unwrap();
+        network.randomise(3);
+        let mut model = arrays(&network);
+        // Larger weights keep the first layers' gradients well above rounding.
+        model.values_mut().for_each(|tensor| *tensor *= 2.0);
+        let samples = Samples::of_floats(values, labels);
+        Self { network, model, samples, all: (0..count as u32).collect() }
+    }
+
+    fn loss(&mut self, model: &Arrays) -> f64 {
+        let mut total = 0.0;
+        self.network.import(&Tensors::of(model).unwrap()).unwrap();
+        self.network.test(&self.samples, &self.all, |mark| total += f64::from(mark.loss));
+        total / self.all.len() as f64
+    }
+
+    fn trained(&mut self, model: Arrays, epochs: usize, sgd: Sgd) -> Arrays {
+        self.network.import(&Tensors::of(&model).unwrap()).unwrap();
+        let lesson = Lesson { epochs, batch: usize::MAX, sgd, seed: 0 };
+        self.network.train(&self.samples, &self.all, lesson);
+        arrays(&self.network)
+    }
+
+    fn gradient(&mut self, model: &Arrays) -> Arrays {
+        let after = self.trained(model.clone(), 1, Sgd { rate: 1.0, ..Sgd::default() });
+        model.iter().map(|(name, before)| (name.clone(), before - &after[name])).collect()
+    }
+}
+
+fn arrays(network: &Network) -> Arrays {
+    let tensors = Tensors::of(network).unwrap();
+    tensors.names().map(|name| (name.to_owned(), tensors.view(name).unwrap().to_owned())).collect()
+}
+
+fn largest_difference(a: &Arrays, b: &Arrays) -> f32 {
+    let pairs = a.values().flatten().zip(b.values().flatten());
+    pairs.map(|(a, b)| (a - b).abs()).max_by(f32::total_cmp).unwrap()
+}
+
+/// Compares slopes along the gradient and along random halves of it, tensor by tensor. A wrong
+/// sign, scale or place in any part of a tensor changes these.
+#[test]
+fn gradients_match_finite_differences() {
+    let cases = [
+        (Kind::Mlp, Shape::Row(37), 7),
+        (Kind::Mlp, Shape::Row(3), 70),
+        (Kind::Cnn, IMAGE, 19),
+        (Kind::Cnn, SMALL_IMAGE, 70),
+    ];
+    let mut random = Random::new(1, Purpose::Weights);
+    for (kind, shape, count) in cases {
+        let mut case = Case::new(kind, shape, count);
+        let model = case.model.clone();
+        for (name, gradient) in case.gradient(&model) {
+            for kept in [1.0, 0.5, 0.5] {
+                let mut direction =
+                    gradient.mapv(|g| if random.uniform() < kept { g } else { 0.0 });
+                // A part that the gradient wrongly leaves at zero shows along a random direction.
+                let noise = gradient.pow2().mean().unwrap().sqrt();
+                direction.mapv_inplace(|g| g + noise * (random.uniform() as f32 - 0.5));
+                direction /= direction.pow2().sum().sqrt();
+                let mut loss_at = |distance: f32| {
+                    let mut moved = model.clone();
+                    moved.get_mut(&name).unwrap().scaled_add(distance, &direction);
+                    case.loss(&moved)
+                };
+                let measured = (loss_at(1e-3) - loss_at(-1e-3)) / 2e-3;
+                let claimed = f64::from((&gradient * &direction).sum());
+                let allowed = 0.02 * f64::from(gradient.pow2().sum().sqrt()) + 1e-4;
+                assert!(
+                    (measured - claimed).abs() < allowed,
+                    "{kind:?} {shape:?} {name}: measured {measured}, claimed {claimed}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn momentum_decay_and_the_proximal_term_follow_their_formula() {
+    let sgd = Sgd { rate: 0.05, momentum: 0.9, weight_decay: 0.1, proximal: 2.0 };
+    for (kind, shape) in [(Kind::Mlp, Shape::Row(20)), (Kind::Cnn, SMALL_IMAGE)] {
+        let mut case = Case::new(kind, shape, 70);
+        let start = case.model.clone();
+        let (mut expected, mut velocity) = (start.clone(), start.clone());
+        velocity.values_mut().for_each(|velocity| velocity.fill(0.0));
+        for _ in 0..3 {
+            for (name, gradient) in case.gradient(&expected) {
+                let weight = expected.get_mut(&name).unwrap();
+                let velocity = velocity.get_mut(&name).unwrap();
+                let pulls = &*weight * sgd.weight_decay + (&*weight - &start[&name]) * sgd.proximal;
+                *velocity = &*velocity * sgd.momentum + gradient + pulls;
+                weight.scaled_add(-sgd.rate, velocity);
+            }
+        }
+        assert!(largest_difference(&case.trained(start, 3, sgd), &expected) < 1e-4, "{kind:?}");
+    }
+}
+
+#[test]
+fn every_instruction_set_trains_the_same_model() {
+    let sgd = Sgd { rate: 0.05, momentum: 0.5, ..Sgd::default() };
+    for kind in [Kind::Mlp, Kind::Cnn] {
+        let mut case = Case::new(kind, IMAGE, 18);
+        let models: Vec<Arrays> = Unit::available()
+            .map(|unit| {
+                case.network.unit = unit;
+                case.trained(case.model.clone(), 2, sgd)
+            })
+            .collect();
+        let (portable, fused) = models.split_last().unwrap();
+        assert!(fused.windows(2).all(|pair| pair[0] == pair[1]), "{kind:?}");
+        assert!(largest_difference(portable, &models[0]) < 1e-4, "{kind:?}");
+        assert!(largest_difference(portable, &case.model) > 1e-3, "{kind:?} did not train");
+    }
+}
+
+#[test]
+fn a_client_is_not_affected_by_the_one_before_even_if_that_diverged() {
+    let sgd = Sgd { rate: 0.05, momentum: 0.5, proximal: 0.1, weight_decay: 0.0 };
+    for kind in [Kind::Mlp, Kind::Cnn] {
+        let mut case = Case::new(kind, SMALL_IMAGE, 70);
+        let everything = case.all.clone();
+        case.all.truncate(3);
+        let fresh = case.trained(case.model.clone(), 2, sgd);
+        case.all = everything;
+        let diverged = case.trained(case.model.clone(), 5, Sgd { rate: 1e30, ..sgd });
+        assert!(diverged.values().flatten().any(|weight| weight.is_nan()));
+        case.all.truncate(3);
+        assert!(case.trained(case.model.clone(), 2, sgd) == fresh, "{kind:?}");
+    }
+}
+
+#[test]
+fn the_networks_have_their_published_sizes() {
+    let mnist = Shape::Image(Volume { channels: 1, height: 28, width: 28 });
+    for (kind, parameters) in [(Kind::Mlp, 199_210), (Kind::Cnn, 44_426)] {
+        let model = arrays(&Network::new(kind, mnist, 10).unwrap());
+        assert_eq!(model.values().map(ArrayD::len).sum::<usize>(), parameters);
+    }
+}

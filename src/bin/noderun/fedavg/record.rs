@@ -1,0 +1,129 @@
+//! The two files of a run folder that are read again, by `--resume` and by `noderun compare`.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use noderun::federated::Round;
+use serde::{Deserialize, Serialize};
+
+pub const MANIFEST: &str = "settings.json";
+pub const METRICS: &str = "metrics.csv";
+/// Of the whole folder's layout.
+pub const VERSION: u32 = 1;
+
+pub type Settings = BTreeMap<String, String>;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Manifest {
+    pub version: u32,
+    /// The options that were typed.
+    pub options: BTreeMap<String, String>,
+    /// What they came to, with the defaults.
+    pub settings: Settings,
+    /// Absent until the last round is done.
+    pub result: Option<Outcome>,
+}
+
+/// A run's last line of JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub rounds: usize,
+    pub accuracy: Option<f64>,
+    pub best_accuracy: Option<f64>,
+    pub best_round: Option<usize>,
+    pub rounds_to_target: Option<usize>,
+    pub total_seconds: f64,
+    pub total_simulated_seconds: Option<f64>,
+    pub model_sha256: String,
+}
+
+/// A line of `metrics.csv`, and a round's line of JSON.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Row {
+    pub round: usize,
+    pub accuracy: Option<f64>,
+    pub loss: Option<f64>,
+    pub train_loss: Option<f64>,
+    pub seconds: f64,
+    pub simulated_seconds: Option<f64>,
+    pub world_size: usize,
+    pub selected: usize,
+    pub averaged: usize,
+}
+
+impl Manifest {
+    /// `None` if the folder has none.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        let path = folder.join(MANIFEST);
+        let damaged = || format!("{} is damaged, or not from fedavg", path.display());
+        let bytes = match std::fs::read(&path) {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
+            {
+                return Ok(None);
+            }
+            bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
+        };
+        let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        ensure!(version <= VERSION, "{} has format {version}; upgrade noderun", path.display());
+        serde_json::from_slice(&bytes).with_context(damaged)
+    }
+}
+
+impl Row {
+    pub fn of(round: &Round) -> Self {
+        let tested = |name| round.evaluation.as_ref().and_then(|metrics| metrics.get(name));
+        Self {
+            round: round.number,
+            accuracy: tested("accuracy"),
+            loss: tested("loss"),
+            train_loss: round.training.get("loss"),
+            seconds: round.seconds,
+            simulated_seconds: round.simulated_seconds,
+            world_size: round.world_size,
+            selected: round.selected,
+            averaged: round.averaged,
+        }
+    }
+
+    pub fn read_all(folder: &Path) -> Result<Vec<Self>> {
+        let path = folder.join(METRICS);
+        let rows = csv::Reader::from_path(&path).and_then(|mut file| file.deserialize().collect());
+        rows.with_context(|| format!("cannot read {}", path.display()))
+    }
+}
+
+impl Outcome {
+    pub fn of(rows: &[Row], target: Option<f64>, model_sha256: String) -> Self {
+        let best = best(rows);
+        Self {
+            rounds: rows.last().map_or(0, |row| row.round),
+            accuracy: rows.iter().rev().find_map(|row| row.accuracy),
+            best_accuracy: best.map(|(_, accuracy)| accuracy),
+            best_round: best.map(|(round, _)| round),
+            rounds_to_target: target.and_then(|target| rounds_to(target, rows)),
+            total_seconds: rows.iter().map(|row| row.seconds).sum(),
+            total_simulated_seconds: rows
+                .iter()
+                .filter_map(|row| row.simulated_seconds)
+                .reduce(|a, b| a + b),
+            model_sha256,
+        }
+    }
+}
+
+/// The first round with the highest accuracy, and that accuracy.
+fn best(rows: &[Row]) -> Option<(usize, f64)> {
+    let tested = rows.iter().rev().filter_map(|row| Some((row.round, row.accuracy?)));
+    tested.max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+pub fn rounds_to(target: f64, rows: &[Row]) -> Option<usize> {
+    rows.iter().find(|row| row.accuracy >= Some(target)).map(|row| row.round)
+}

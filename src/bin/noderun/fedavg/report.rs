@@ -1,0 +1,134 @@
+//! `report.html`: the figures that its template draws.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::Result;
+use noderun::federated::State;
+use noderun_actors::units::show_duration;
+use serde_json::{Value, json};
+
+use super::experiment::Experiment;
+use super::record::{Outcome, Row};
+use super::reporter::{label_mix, percent};
+use crate::output::chart::{Axis, heat, polyline};
+use crate::output::page;
+
+/// The label mix is drawn for this many clients and classes; `clients.csv` has them all.
+const MOST_CLIENTS: usize = 200;
+const MOST_CLASSES: usize = 64;
+
+pub fn draw(
+    experiment: &Experiment,
+    state: &State,
+    outcome: &Outcome,
+    finished: bool,
+) -> Result<String> {
+    let rows: Vec<Row> = state.rounds().iter().map(Row::of).collect();
+    let series = |value: fn(&Row) -> Option<f64>| -> Vec<(f64, f64)> {
+        rows.iter().filter_map(|row| Some((row.round as f64, value(row)?))).collect()
+    };
+    let target = experiment.options.target_accuracy;
+    let losses = [series(|row| row.loss), series(|row| row.train_loss)];
+    let data = json!({
+        "settings": experiment.settings,
+        "summary": experiment.summary(),
+        "finished": finished,
+        "outcome": outcome,
+        "accuracy": outcome.accuracy.map(percent),
+        "best": outcome.best_accuracy.map(percent),
+        "target": target.map(percent),
+        "time": duration(outcome.total_seconds),
+        "simulated": outcome.total_simulated_seconds.map(duration),
+        "accuracy_chart": chart(&[series(|row| Some(100.0 * row.accuracy?))], target.map(|t| 100.0 * t)),
+        "loss_chart": chart(&losses, None),
+        "mix": mix(experiment),
+        "ranks": ranks(state),
+        "missed": rows.iter().map(|row| row.selected - row.averaged).sum::<usize>(),
+        "selected": rows.iter().map(|row| row.selected).sum::<usize>(),
+    });
+    page(include_str!("report.html"), &data)
+}
+
+fn duration(seconds: f64) -> String {
+    show_duration(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX))
+}
+
+fn chart(series: &[Vec<(f64, f64)>], level: Option<f64>) -> Value {
+    let points = || series.iter().flatten();
+    let x = Axis::whole(points().map(|point| point.0).chain([0.0]), 60.0, 466.0);
+    let y = Axis::linear(points().map(|point| point.1).chain(level), 236.0, 12.0);
+    // A repeated point gives a run of one round a dot.
+    let line =
+        |points: &Vec<_>| polyline(&x, &y, points.first().into_iter().chain(points).copied());
+    let lines: Vec<String> = series.iter().map(line).collect();
+    json!({ "x": x, "y": y, "lines": lines, "level": level.map(|level| y.at(level)) })
+}
+
+/// A column for each client, shaded by each class's share of its samples.
+fn mix(experiment: &Experiment) -> Value {
+    let known = (0..experiment.ids.len()).filter(|&client| !experiment.holdings[client].is_empty());
+    let sizes = || known.clone().map(|client| experiment.holdings[client].len());
+    let mixes: Vec<_> =
+        known.clone().take(MOST_CLIENTS).map(|c| (c, label_mix(experiment, c))).collect();
+    let share =
+        |client: usize, count: usize| count as f64 / experiment.holdings[client].len() as f64;
+    let shares = mixes.iter().flat_map(|(client, mix)| mix.values().map(|&n| share(*client, n)));
+    let darkest = shares.fold(0.3, f64::max);
+    let columns = mixes.iter().map(|&(client, ref mix)| {
+        let cells = mix.range(..MOST_CLASSES).map(|(class, &count)| {
+            json!({ "class": class, "count": count, "heat": heat(share(client, count) / darkest) })
+        });
+        let (id, samples) = (&experiment.ids[client], experiment.holdings[client].len());
+        json!({ "id": id, "label": shortened(id), "samples": samples, "cells": Vec::from_iter(cells) })
+    });
+    let classes = &experiment.data.classes;
+    let widest =
+        mixes.iter().map(|&(client, _)| shortened(&experiment.ids[client]).chars().count());
+    json!({
+        "clients": Vec::from_iter(columns),
+        "widest_label": widest.max(),
+        "classes": Vec::from_iter(classes.iter().take(MOST_CLASSES).map(|class| shortened(class))),
+        "all_clients": experiment.ids.len(),
+        "all_classes": classes.len(),
+        "private": experiment.options.silo_data.is_some(),
+        "smallest": sizes().min(),
+        "largest": sizes().max(),
+    })
+}
+
+fn shortened(name: &str) -> String {
+    match name.char_indices().nth(14) {
+        Some(_) => name.chars().take(13).chain(['…']).collect(),
+        None => name.to_owned(),
+    }
+}
+
+/// Each rank's training, averaging, testing and idle time, over all rounds.
+fn ranks(state: &State) -> Vec<Value> {
+    let mut totals: BTreeMap<usize, (usize, usize, [f64; 4])> = BTreeMap::new();
+    for rank in state.rounds().iter().flat_map(|round| &round.ranks) {
+        let (rounds, clients, seconds) = totals.entry(rank.rank).or_default();
+        let spent = [
+            rank.training_seconds,
+            rank.averaging_seconds,
+            rank.evaluation_seconds,
+            rank.idle_seconds,
+        ];
+        *rounds += 1;
+        *clients += rank.clients;
+        seconds.iter_mut().zip(spent).for_each(|(total, spent)| *total += spent);
+    }
+    let longest = totals.values().map(|total| total.2.iter().sum()).fold(1e-9, f64::max);
+    let row = |(rank, (rounds, clients, seconds)): (usize, (_, _, [f64; 4]))| {
+        json!({
+            "rank": rank,
+            "rounds": rounds,
+            "clients": clients,
+            "times": seconds.map(duration),
+            "widths": seconds.map(|seconds| 100.0 * seconds / longest),
+            "idle": 100.0 * seconds[3] / seconds.iter().sum::<f64>().max(1e-9),
+        })
+    };
+    totals.into_iter().map(row).collect()
+}

@@ -1,0 +1,197 @@
+//! What the reporting rank prints and saves.
+//!
+//! That role may pass to any rank at any round, so every file is made from the run's state alone.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use noderun::federated::{self, Round, State};
+use noderun_actors::units::show_duration;
+use serde_json::json;
+
+use super::experiment::Experiment;
+use super::network::{Shape, Volume};
+use super::record::{self, Manifest, Outcome, Row};
+use super::{Args, folder, report};
+use crate::output::{self, Progress, csv_text, printable};
+
+/// Rounds can be far quicker than a disk, and a round that is lost comes out the same again. So a
+/// save waits for this long after the last, and for `SAVE_RATIO` times what that one took.
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+const SAVE_RATIO: u32 = 30;
+/// How often a line says how far the run is, for logs that show no progress bar.
+const NOTE_INTERVAL: Duration = Duration::from_secs(60);
+/// Clients that are named in a round's warnings.
+const MOST_WARNINGS: usize = 3;
+
+pub struct Reporter<'a> {
+    experiment: &'a Experiment,
+    folder: PathBuf,
+    args: &'a Args,
+    progress: Option<Progress>,
+    next_save: Instant,
+    next_note: Instant,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(experiment: &'a Experiment, folder: PathBuf, args: &'a Args) -> Self {
+        let now = Instant::now();
+        Self {
+            experiment,
+            folder,
+            args,
+            progress: None,
+            next_save: now,
+            next_note: now + NOTE_INTERVAL,
+        }
+    }
+
+    pub fn round(&mut self, round: &Round, state: &State) -> Result<()> {
+        let (row, total) = (Row::of(round), self.experiment.options.rounds());
+        // The last round is left to `finish`, so that all who save one round save the same.
+        let is_last = round.number >= total || self.experiment.reaches_target(round);
+        if !is_last && Instant::now() >= self.next_save {
+            let started = Instant::now();
+            self.save(state, false)?;
+            self.next_save = Instant::now() + SAVE_INTERVAL.max(started.elapsed() * SAVE_RATIO);
+        }
+        self.warn(round);
+        if self.args.json {
+            output::print_json(&row)?;
+        }
+        let tested =
+            state.rounds().iter().rev().map(Row::of).find_map(|row| row.accuracy.zip(row.loss));
+        let standing = tested
+            .map(|(accuracy, loss)| format!("accuracy {}, loss {loss:.4}", percent(accuracy)));
+        let standing = standing.unwrap_or_default();
+        let progress = self.progress.get_or_insert_with(|| Progress::new("round", total as u64));
+        progress.set(round.number as u64, &standing);
+        if Instant::now() >= self.next_note {
+            output::note(format_args!("round {} of {total}  {standing}", round.number));
+            self.next_note = Instant::now() + NOTE_INTERVAL;
+        }
+        Ok(())
+    }
+
+    fn warn(&self, round: &Round) {
+        if round.number == 1 && self.args.resume.is_some() {
+            output::warn("no host has a checkpoint to resume, so the run began at round 1");
+        }
+        let left_out = round.clients.iter().filter_map(|client| match &client.outcome {
+            federated::Outcome::LeftOut(fault) => Some(fault),
+            _ => None,
+        });
+        for fault in left_out.take(MOST_WARNINGS) {
+            output::warn(format_args!("left out: {}", printable(&fault.to_string())));
+        }
+    }
+
+    pub fn finish(&mut self, state: &State) -> Result<()> {
+        self.progress = None;
+        let outcome = self.save(state, true)?;
+        if self.args.json {
+            let mut row = serde_json::to_value(&outcome)?;
+            row["run_dir"] = self.folder.to_string_lossy().into();
+            return output::print_json(&row);
+        }
+        let seconds =
+            |seconds| show_duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
+        let mut lines =
+            vec![("rounds", format!("{} in {}", outcome.rounds, seconds(outcome.total_seconds)))];
+        lines.extend(outcome.total_simulated_seconds.map(|total| ("simulated", seconds(total))));
+        if let (Some(last), Some(best), Some(round)) =
+            (outcome.accuracy, outcome.best_accuracy, outcome.best_round)
+        {
+            lines.push((
+                "accuracy",
+                format!("{} (best {}, in round {round})", percent(last), percent(best)),
+            ));
+        }
+        if let Some(target) = self.experiment.options.target_accuracy {
+            let reached = outcome.rounds_to_target.map(|round| format!("reached in round {round}"));
+            lines.push((
+                "target",
+                format!("{}, {}", percent(target), reached.as_deref().unwrap_or("not reached")),
+            ));
+        }
+        let file = |name| self.folder.join(name).display().to_string();
+        lines.extend([
+            ("model", file("model.safetensors")),
+            ("sha256", outcome.model_sha256),
+            ("report", file("report.html")),
+        ]);
+        lines.iter().try_for_each(|(name, value)| {
+            output::print(format_args!("{name:<10}{}", printable(value)))
+        })
+    }
+
+    /// Saves the checkpoint, and brings every other file up to it.
+    fn save(&self, state: &State, finished: bool) -> Result<Outcome> {
+        let experiment = self.experiment;
+        let rows: Vec<Row> = state.rounds().iter().map(Row::of).collect();
+        let outcome =
+            Outcome::of(&rows, experiment.options.target_accuracy, state.model().sha256());
+        let manifest = Manifest {
+            version: record::VERSION,
+            options: experiment.typed.clone(),
+            settings: experiment.settings.clone(),
+            result: finished.then(|| outcome.clone()),
+        };
+        let checkpoint = |staging: &Path| Ok(state.save(staging)?);
+        folder::publish(&self.folder, outcome.rounds, checkpoint, |staging| {
+            state.model().save(staging.path().join("model.safetensors"))?;
+            staging.write_json(record::MANIFEST, &manifest)?;
+            staging.write_csv(record::METRICS, &rows)?;
+            staging.write_json("inputs.json", &inputs(experiment))?;
+            staging.write_csv("clients.csv", client_rows(experiment))?;
+            staging.write("report.html", report::draw(experiment, state, &outcome, finished)?)?;
+            Ok(())
+        })?;
+        Ok(outcome)
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.2} %", share * 100.0)
+}
+
+/// What another program needs to feed the model and to read its answers.
+fn inputs(Experiment { data, .. }: &Experiment) -> serde_json::Value {
+    let shape = match data.shape {
+        Shape::Row(features) => vec![features],
+        Shape::Image(Volume { channels, height, width }) => vec![channels, height, width],
+    };
+    json!({
+        "version": record::VERSION,
+        "shape": shape,
+        "columns": data.columns,
+        "scaling": data.scaling,
+        "classes": data.classes,
+        "test_samples": data.split,
+    })
+}
+
+/// A row for each class that each client holds.
+fn client_rows(experiment: &Experiment) -> impl Iterator<Item = [String; 3]> {
+    let rows = experiment.ids.iter().enumerate().flat_map(move |(client, id)| {
+        label_mix(experiment, client).into_iter().map(move |(class, samples)| {
+            [
+                csv_text(id).into(),
+                csv_text(&experiment.data.classes[class]).into(),
+                samples.to_string(),
+            ]
+        })
+    });
+    [["client", "class", "samples"].map(String::from)].into_iter().chain(rows)
+}
+
+/// How many samples a client has of each class.
+pub fn label_mix(experiment: &Experiment, client: usize) -> BTreeMap<usize, usize> {
+    let mut mix = BTreeMap::new();
+    for &sample in &experiment.holdings[client] {
+        *mix.entry(experiment.data.train.labels[sample as usize] as usize).or_default() += 1;
+    }
+    mix
+}
