@@ -1,8 +1,137 @@
-//! The `compare` command.
+//! `noderun compare`: a table and a figure from `fedavg` runs, averaged over their seeds.
 
+mod figure;
+mod groups;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use self::groups::{Group, Run, Spread};
+use crate::fedavg::record::{Row, rounds_to};
+use crate::output::{self, RunFolder, Table, csv_text, printable};
+
+/// Tabulate and plot fedavg runs, averaged over their seeds
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+#[command(after_help = "Example:\n  noderun compare runs/* --target-accuracy 0.95 --out figures")]
+pub struct Args {
+    /// The folders of fedavg runs
+    #[arg(value_name = "RUN_DIR", required = true)]
+    runs: Vec<PathBuf>,
+    /// Count the rounds to this accuracy [default: each run's own target]
+    #[arg(long, value_name = "SHARE", value_parser = crate::fedavg::share)]
+    target_accuracy: Option<f64>,
+    /// Where comparison.csv, accuracy.svg and loss.svg go
+    #[arg(long, value_name = "DIR", default_value = "comparison")]
+    out: PathBuf,
+    /// Print a line of JSON for each group
+    #[arg(long)]
+    json: bool,
+}
 
-pub fn run(_: &Args) -> anyhow::Result<()> {
-    anyhow::bail!("not built yet")
+/// A line of the table. Deviations are of a sample, and absent for a single run.
+#[derive(Clone, Serialize)]
+struct Line {
+    group: String,
+    runs: usize,
+    seeds: String,
+    final_accuracy_mean: Option<f64>,
+    final_accuracy_sd: Option<f64>,
+    best_accuracy_mean: Option<f64>,
+    best_accuracy_sd: Option<f64>,
+    target_accuracy: Option<f64>,
+    /// The runs that reached the target. The two figures below are of those alone.
+    reached: Option<usize>,
+    rounds_to_target_mean: Option<f64>,
+    rounds_to_target_sd: Option<f64>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let groups = groups::read(&args.runs)?;
+    let lines: Vec<Line> =
+        groups.iter().map(|group| Line::of(group, args.target_accuracy)).collect();
+
+    let folder = RunFolder::create(&args.out)?;
+    let as_text = |line: &Line| Line { group: csv_text(&line.group).into(), ..line.clone() };
+    let accuracy = |row: &Row| Some(100.0 * row.accuracy?);
+    let files = [
+        folder.write_csv("comparison.csv", lines.iter().map(as_text))?,
+        folder.write("accuracy.svg", figure::draw(&groups, "test accuracy, %", accuracy)?)?,
+        folder.write("loss.svg", figure::draw(&groups, "test loss", |row| row.loss)?)?,
+    ];
+    if args.json {
+        lines.iter().try_for_each(output::print_json)?;
+    } else {
+        output::print(table(&lines))?;
+    }
+    let files = files.map(|path| path.display().to_string()).join(", ");
+    output::note(format_args!("wrote {}", printable(&files)));
+    Ok(())
+}
+
+impl Line {
+    fn of(group: &Group, target: Option<f64>) -> Self {
+        let spread = |value: &dyn Fn(&Run) -> Option<f64>| {
+            let spread = Spread::of(&Vec::from_iter(group.runs.iter().filter_map(value)));
+            (spread.map(|spread| spread.mean), spread.and_then(|spread| spread.deviation))
+        };
+        let target = target.or_else(|| group.settings.get("target-accuracy")?.parse().ok());
+        let rounds = |run: &Run| Some(rounds_to(target?, &run.rows)? as f64);
+        let (final_accuracy_mean, final_accuracy_sd) = spread(&|run| run.outcome.accuracy);
+        let (best_accuracy_mean, best_accuracy_sd) = spread(&|run| run.outcome.best_accuracy);
+        let (rounds_to_target_mean, rounds_to_target_sd) = spread(&rounds);
+        Self {
+            group: group.name.clone(),
+            runs: group.runs.len(),
+            seeds: Vec::from_iter(group.runs.iter().map(|run| run.seed.to_string())).join(" "),
+            final_accuracy_mean,
+            final_accuracy_sd,
+            best_accuracy_mean,
+            best_accuracy_sd,
+            target_accuracy: target,
+            reached: target.map(|_| group.runs.iter().filter_map(rounds).count()),
+            rounds_to_target_mean,
+            rounds_to_target_sd,
+        }
+    }
+
+    fn rounds_cell(&self) -> String {
+        let rounds = plus_minus(self.rounds_to_target_mean, self.rounds_to_target_sd, 1.0, 1);
+        match self.reached {
+            Some(0) => "not reached".to_owned(),
+            Some(reached) if reached < self.runs => {
+                format!("{rounds} ({reached} of {})", self.runs)
+            }
+            _ => rounds,
+        }
+    }
+}
+
+fn table(lines: &[Line]) -> Table {
+    let percent = |share: f64| (share * 1e4).round() / 100.0;
+    let first = lines.first().and_then(|line| line.target_accuracy);
+    let same_target = lines.iter().all(|line| line.target_accuracy == first);
+    let rounds = match first {
+        _ if !same_target => Some("rounds to own target".to_owned()),
+        target => target.map(|target| format!("rounds to {} %", percent(target))),
+    };
+    let titles = ["group", "runs", "final accuracy, %", "best accuracy, %"];
+    let mut table = Table::new(titles.into_iter().chain(rounds.as_deref()));
+    for line in lines {
+        let cells = [
+            line.group.clone(),
+            line.runs.to_string(),
+            plus_minus(line.final_accuracy_mean, line.final_accuracy_sd, 100.0, 2),
+            plus_minus(line.best_accuracy_mean, line.best_accuracy_sd, 100.0, 2),
+        ];
+        table.row(cells.into_iter().chain(rounds.as_ref().map(|_| line.rounds_cell())));
+    }
+    table
+}
+
+fn plus_minus(mean: Option<f64>, deviation: Option<f64>, scale: f64, decimals: usize) -> String {
+    let shown =
+        mean.into_iter().chain(deviation).map(|value| format!("{:.decimals$}", value * scale));
+    Vec::from_iter(shown).join(" ± ")
 }
