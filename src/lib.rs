@@ -9,6 +9,8 @@ pub mod iobench;
 mod node;
 pub mod placement;
 pub mod profile;
+#[cfg(test)]
+mod simulation;
 
 pub use buffer::{Buffer, BufferMut};
 pub use collectives::element::{Element, Op};

@@ -231,6 +231,10 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
 
     #[inline]
     fn receive(&mut self, steps: &[usize]) -> Result<(), Option<io::Error>> {
+        // If both ends find the link full, the headers must make room even before any data may.
+        if self.state.waits_on_link && self.state.incoming.header_left > 0 && !steps.is_empty() {
+            self.advanced |= self.check_header()? > 0;
+        }
         let mut received = 0;
         while let Some(&index) = steps.get(self.state.incoming.finished_steps)
             && received < TURN_BYTES

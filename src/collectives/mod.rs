@@ -9,5 +9,3 @@ pub(crate) mod kernels;
 pub(crate) mod plan;
 pub(crate) mod schedule;
 pub(crate) mod selection;
-#[cfg(test)]
-mod simulation;

@@ -104,6 +104,10 @@ impl<'a> Watch<'a> {
     ) -> Result<Duration> {
         let channel = self.channel;
         channel.log.note_wait(since, self.ranks(&peers));
+        // A server leaves it to the ranks, whose messages name the user's own lines.
+        if channel.me >= channel.layout.ranks {
+            return Ok(FIRST_INQUIRY);
+        }
         let timeout = channel.epoch.job.system.settings().call_timeout();
         if waited >= timeout {
             return Err(self.expire(&peers));

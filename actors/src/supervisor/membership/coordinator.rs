@@ -376,7 +376,7 @@ impl Membership {
             return;
         }
         let Some(mut proposer) = self.office.proposer.take() else { return };
-        match proposer.hear(from, message, |answered| self.is_quorum(&roster, answered)) {
+        match proposer.hear(from, message, |answered| (self.quorum)(&roster, answered)) {
             Progress::None => self.office.proposer = Some(proposer),
             Progress::Promised => {
                 proposer.propose(|| Arc::new(self.draft().unwrap_or(Draft::new(&roster)).finish()));
@@ -385,14 +385,6 @@ impl Membership {
             }
             Progress::Chosen(next) => self.announce(next),
         }
-    }
-
-    fn is_quorum(&self, roster: &Roster, voters: &BTreeSet<NodeId>) -> bool {
-        #[cfg(test)]
-        if super::tests::ANY_HALF_IS_A_QUORUM.get() {
-            return 2 * voters.len() >= roster.voters().count();
-        }
-        roster.is_quorum(|id| voters.contains(&id))
     }
 
     /// Tells the members of both epochs, so that those who were dropped hear of it too.

@@ -107,6 +107,11 @@ impl Membership {
         }
     }
 
+    /// What keeps this node, or the ranks that it knows of, from being admitted.
+    pub fn waiting_for(&self) -> Option<String> {
+        if self.roster.is_none() { Some(self.joining_state()) } else { self.missing() }
+    }
+
     fn joining_state(&self) -> String {
         match (
             self.told.0.and(self.told.1.clone()).or(self.missing()),

@@ -13,8 +13,6 @@ mod liveness;
 pub mod message;
 pub mod paxos;
 mod seating;
-#[cfg(test)]
-mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -63,6 +61,9 @@ pub enum Output {
     Notice(String),
 }
 
+/// Whether these voters suffice to choose the epoch after this roster.
+pub type Quorum = fn(&Roster, &BTreeSet<NodeId>) -> bool;
+
 /// What a [`Membership`] starts from.
 pub struct Start {
     /// This node.
@@ -103,6 +104,7 @@ pub struct Membership {
     children: Children,
     office: Office,
     acceptor: Acceptor,
+    quorum: Quorum,
     /// The upstream should hear from this node now, not at the next beat.
     has_news: bool,
     outputs: Vec<Output>,
@@ -125,11 +127,18 @@ impl Membership {
             application: Application::default(),
             children: Children::default(),
             acceptor: Acceptor::default(),
+            quorum: |roster, voters| roster.is_quorum(|id| voters.contains(&id)),
             has_news: false,
             outputs: Vec::new(),
         };
         membership.reconsider();
         membership
+    }
+
+    /// The same with another rule for quorums, so that a simulation can show that it would notice
+    /// a wrong one.
+    pub fn with_quorum(self, quorum: Quorum) -> Self {
+        Self { quorum, ..self }
     }
 
     /// Takes what has to be done.

@@ -1,0 +1,154 @@
+//! Membership's timeouts and verdicts, one situation at a time.
+
+use std::time::Duration;
+
+use noderun_actors::supervisor::membership::message::Claim;
+use noderun_actors::{Failure, Loss};
+
+use super::world::{Faults, World};
+
+fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// `hosts` launchers of two ranks each, that have all joined.
+fn running(hosts: usize, min_world_size: Option<usize>) -> World {
+    let mut world = World::new(1, Faults::NONE, min_world_size);
+    (0..hosts).rev().for_each(|host| _ = world.start_launcher(host, hosts, 2));
+    world.run(seconds(2));
+    assert_eq!((world.failures(), world.working_ranks().len()), (vec![], 2 * hosts));
+    world
+}
+
+#[test]
+fn a_host_that_never_comes_is_named_on_the_others() {
+    let mut world = World::new(1, Faults::NONE, None);
+    let launchers = [2, 0].map(|host| world.start_launcher(host, 3, 1));
+    world.run(seconds(59));
+    assert!(world.failure(launchers[0]).is_none());
+    world.run(seconds(3));
+    for launcher in launchers {
+        let message = world.failure(launcher).unwrap().to_string();
+        assert!(message.contains("2 of 3 hosts joined; missing: node rank 1"), "{message}");
+    }
+}
+
+#[test]
+fn a_duplicate_is_refused_before_and_after_the_founding() {
+    let mut world = World::new(1, Faults::NONE, None);
+    world.start_launcher(0, 3, 1);
+    world.start_launcher(1, 3, 1);
+    world.run(seconds(1));
+    let early = world.start_launcher(1, 3, 1);
+    world.start_launcher(2, 3, 1);
+    world.run(seconds(3));
+    let late = world.start_launcher(2, 3, 1);
+    world.run(seconds(3));
+    for (duplicate, place) in [(early, "node rank 1 is taken"), (late, "node rank 2 is taken")] {
+        assert!(
+            matches!(world.failure(duplicate), Some(Failure::Setup(reason)) if reason.contains(place))
+        );
+    }
+    assert_eq!(world.working_ranks().len(), 3);
+}
+
+#[test]
+fn a_host_that_is_restarted_before_the_founding_replaces_itself() {
+    let mut world = World::new(1, Faults::NONE, None);
+    world.start_launcher(0, 3, 1);
+    let first = world.start_launcher(1, 3, 1);
+    world.run(seconds(1));
+    world.crash_host(first, false);
+    world.start_launcher(1, 3, 1);
+    world.run(Duration::from_millis(300));
+    world.start_launcher(2, 3, 1);
+    world.run(seconds(4));
+    assert_eq!(world.working_ranks().len(), 3);
+}
+
+#[test]
+fn a_strict_job_ends_everywhere_with_the_first_cause() {
+    let mut world = running(3, None);
+    world.kill_rank(3);
+    world.run(Duration::from_millis(100));
+    world.kill_rank(0);
+    world.run(seconds(1));
+    let failures = world.failures();
+    assert!(
+        failures.len() >= 7
+            && failures.iter().all(|failure| matches!(failure, Failure::Exited { rank: 3, .. })),
+        "{failures:?}"
+    );
+}
+
+#[test]
+fn a_strict_job_names_its_silent_coordinator() {
+    let mut world = running(3, None);
+    world.crash_host(world.launcher(0), false);
+    world.run(seconds(3));
+    let failures = world.failures();
+    let is_named = |failure: &Failure| matches!(failure, Failure::Lost { ranks, how: Loss::Silent(_), .. } if *ranks == [0, 1]);
+    assert!(failures.len() == 6 && failures.iter().all(is_named), "{failures:?}");
+}
+
+#[test]
+fn a_job_that_is_frozen_as_a_whole_goes_on() {
+    let mut world = running(2, None);
+    world.everybody().into_iter().for_each(|node| world.freeze(node, seconds(600)));
+    world.run(seconds(610));
+    assert_eq!((world.failures(), world.working_ranks().len()), (vec![], 4));
+}
+
+#[test]
+fn a_majority_outlives_its_coordinator_and_the_minority_says_why_it_stops() {
+    let mut world = running(5, Some(2));
+    let minority = [world.launcher(0), world.launcher(1)];
+    world.partition(&minority, seconds(60));
+    world.run(seconds(10));
+    assert_eq!(world.working_ranks(), [4, 5, 6, 7, 8, 9]);
+    for launcher in minority {
+        assert!(world.failure(launcher).unwrap().to_string().contains("without a majority"));
+    }
+}
+
+#[test]
+fn a_frozen_rank_is_dropped_and_told_so_when_it_wakes() {
+    let mut world = running(1, Some(1));
+    world.replaces_dropped_ranks = false;
+    let frozen = world.rank(0);
+    world.freeze(frozen, seconds(5));
+    world.run(seconds(4));
+    assert_eq!(world.working_ranks(), [1]);
+    world.run(seconds(2));
+    assert!(world.failure(frozen).unwrap().to_string().contains("was dropped from the job"));
+}
+
+#[test]
+fn an_elastic_job_ends_when_too_few_ranks_are_left_for_good() {
+    let mut world = running(2, Some(3));
+    world.restarts_ranks = false;
+    world.kill_rank(0);
+    world.run(seconds(1));
+    assert_eq!(world.working_ranks(), [1, 2, 3]);
+    world.kill_rank(2);
+    world.run(seconds(1));
+    assert!(matches!(world.failure(world.launcher(0)), Some(Failure::Exited { rank: 2, .. })));
+}
+
+#[test]
+fn direct_ranks_leave_in_any_order_without_alarming_the_rest() {
+    for seed in 0..200 {
+        let mut world = World::new(seed, Faults { max_delay_ms: 30, loss_percent: 0 }, None);
+        let mut ranks: Vec<_> = (0..5).map(|rank| world.start(Claim::Rank { rank }, 5)).collect();
+        world.run(seconds(2));
+        let last = ranks.swap_remove(world.dice.below(5) as usize);
+        while !ranks.is_empty() {
+            let rank = ranks.swap_remove(world.dice.below(ranks.len() as u64) as usize);
+            world.finish(rank);
+            let pause = [0, 20, 300, 2000][world.dice.below(4) as usize];
+            world.run(Duration::from_millis(pause));
+        }
+        world.run(seconds(10));
+        assert_eq!((world.failures(), world.everybody()), (vec![], vec![last]), "seed {seed}");
+    }
+}

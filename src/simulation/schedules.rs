@@ -1,0 +1,234 @@
+//! Every schedule, run by the real executor over seeded in-memory links with tiny buffers.
+//!
+//! Each rank's input is a random number for each element, so a sum is right only if every input
+//! counts once. A run must end with nothing in flight, so every send has met its receive.
+
+use std::sync::Arc;
+
+use noderun_transport::link::memory::{Dice, Network};
+use noderun_transport::{MeshId, NodeId};
+
+use crate::collectives::algorithms::Request;
+use crate::collectives::element::{DType, Op};
+use crate::collectives::executor::{Data, Executor, Progress};
+use crate::collectives::kernels::Reduction;
+use crate::collectives::plan::Plan;
+use crate::collectives::schedule::Blocks;
+use crate::collectives::selection::Algorithm::{
+    self, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
+};
+use crate::collectives::selection::Layout;
+
+const MAX_DELAY: u64 = 3;
+const UNIT: usize = size_of::<u64>();
+
+struct Job {
+    layout: Layout,
+    seed: u64,
+}
+
+/// What one member starts with: its read-only input, and its buffer.
+type Start = (Vec<u64>, Vec<u64>);
+
+impl Job {
+    /// Ranks on hosts of unequal sizes that are not in rank order.
+    fn new(ranks: usize, seed: u64) -> Self {
+        let mut dice = Dice(seed);
+        let mut hosts = vec![Vec::new(); 1 + dice.below(ranks.isqrt() as u64 + 1) as usize];
+        let count = hosts.len() as u64;
+        (0..ranks).for_each(|rank| hosts[dice.below(count) as usize].push(rank));
+        hosts.retain(|ranks| !ranks.is_empty());
+        Self { layout: Layout { ranks, hosts, servers: 1 + dice.below(3) as usize }, seed }
+    }
+
+    fn values(&self, rank: usize, len: usize) -> Vec<u64> {
+        let mut dice = Dice(self.seed << 32 | rank as u64);
+        (0..len).map(|_| dice.below(u64::MAX)).collect()
+    }
+
+    fn sums(&self, len: usize) -> Vec<u64> {
+        let add = |sums: Vec<u64>, rank| {
+            sums.iter()
+                .zip(self.values(rank, len))
+                .map(|(sum, value)| sum.wrapping_add(value))
+                .collect()
+        };
+        (0..self.layout.ranks).fold(vec![0; len], add)
+    }
+
+    /// The ranks' buffers after `request`.
+    fn run(&self, request: &Request, start: impl Fn(usize) -> Start) -> Vec<Vec<u64>> {
+        let context = format!("{request:?} on {} ranks, seed {}", self.layout.ranks, self.seed);
+        let servers = if let Request::AllReduce { algorithm: Servers, .. } = request {
+            self.layout.servers
+        } else {
+            0
+        };
+        let ids: Arc<[NodeId]> = (0..(self.layout.ranks + servers) as u64).map(NodeId).collect();
+        // From just over one element, to more than a small call sends. Large jobs would crawl.
+        let capacity =
+            if ids.len() > 100 { 400 } else { [UNIT + 1, 29, 400][self.seed as usize % 3] };
+        let network = Network::new(self.seed, capacity, MAX_DELAY);
+        let member = |me| {
+            let (plan, mut executor) =
+                (Plan::new(&request.schedule(&self.layout, me), UNIT), Executor::default());
+            executor.begin(&plan, Some([7; 24]));
+            (
+                plan,
+                executor,
+                network.mesh(MeshId { epoch: 1, group: 0 }, ids.clone(), me),
+                start(me),
+            )
+        };
+        let mut members: Vec<_> = (0..ids.len()).map(member).collect();
+
+        let combine = Some(Reduction::new(DType::U64, Op::Sum).combine);
+        let (mut running, mut idle_ticks): (Vec<usize>, u64) = ((0..ids.len()).collect(), 0);
+        while !running.is_empty() {
+            idle_ticks += 1;
+            running.retain(|&me| {
+                let (plan, executor, mesh, (input, buffer)) = &mut members[me];
+                let mut data = Data {
+                    input: bytemuck::cast_slice(input),
+                    buffer: bytemuck::cast_slice_mut::<_, u8>(buffer),
+                    base: 0,
+                    combine,
+                };
+                let progress = executor
+                    .poll(plan, &mut data, mesh)
+                    .unwrap_or_else(|fault| panic!("{fault:?}: {context}"));
+                idle_ticks *= u64::from(progress == Progress::Blocked);
+                progress != Progress::Done
+            });
+            assert!(idle_ticks <= MAX_DELAY + 1, "deadlock: {context}");
+            network.tick();
+        }
+        assert_eq!(network.bytes_in_flight(), 0, "a send met no receive: {context}");
+        members.into_iter().take(self.layout.ranks).map(|(.., (_, buffer))| buffer).collect()
+    }
+
+    fn check(
+        &self,
+        request: &Request,
+        start: impl Fn(usize) -> Start,
+        expected: impl Fn(usize) -> Option<Vec<u64>>,
+    ) {
+        for (rank, buffer) in self.run(request, start).into_iter().enumerate() {
+            assert!(
+                expected(rank).is_none_or(|expected| expected == buffer),
+                "rank {rank} of {} is wrong after {request:?}, seed {}",
+                self.layout.ranks,
+                self.seed
+            );
+        }
+    }
+
+    fn all_reduce(&self, algorithm: Algorithm, len: usize, small: bool) {
+        let sums = self.sums(len);
+        self.check(
+            &Request::AllReduce { algorithm, len, small },
+            |me| (Vec::new(), self.values(me, len)),
+            |_| Some(sums.clone()),
+        );
+    }
+
+    fn all_reduces(&self, len: usize) {
+        for algorithm in [Ring, Tree, RecursiveDoubling, HalvingDoubling, TwoLevel, Servers] {
+            self.all_reduce(algorithm, len, false);
+        }
+        self.all_reduce(TwoLevel, len, true);
+    }
+
+    fn rooted(&self, len: usize) {
+        let root = Dice(self.seed).below(self.layout.ranks as u64) as usize;
+        let start = |me| (Vec::new(), self.values(me, len));
+        for algorithm in [Ring, Tree] {
+            self.check(&Request::Broadcast { algorithm, len, root }, start, |_| {
+                Some(self.values(root, len))
+            });
+            self.check(&Request::Reduce { algorithm, len, root }, start, |rank| {
+                (rank == root).then(|| self.sums(len))
+            });
+        }
+    }
+
+    /// With blocks of up to `most` elements, some of them empty.
+    fn gathers(&self, most: u64) {
+        let mut dice = Dice(self.seed);
+        let lengths: Vec<usize> =
+            (0..self.layout.ranks).map(|_| dice.below(most + 1) as usize).collect();
+        let (blocks, root) =
+            (Blocks::of_lengths(&lengths).unwrap(), dice.below(lengths.len() as u64) as usize);
+        let all = self.values(0, lengths.iter().sum());
+        let block = |rank| all[blocks.one(rank)].to_vec();
+        let only_own = |me| {
+            let mut buffer = vec![0; all.len()];
+            buffer[blocks.one(me)].copy_from_slice(&block(me));
+            (block(me), buffer)
+        };
+        for algorithm in [Ring, Tree, RecursiveDoubling] {
+            self.check(&Request::AllGather { algorithm, blocks: blocks.clone() }, only_own, |_| {
+                Some(all.clone())
+            });
+        }
+        self.check(&Request::Gather { blocks: blocks.clone(), root }, only_own, |rank| {
+            (rank == root).then(|| all.clone())
+        });
+        let scattered =
+            |me| (if me == root { all.clone() } else { Vec::new() }, vec![0; lengths[me]]);
+        self.check(&Request::Scatter { blocks: blocks.clone(), root }, scattered, |rank| {
+            (rank != root).then(|| block(rank))
+        });
+    }
+
+    fn exchanges(&self, block: usize) {
+        let (ranks, len) = (self.layout.ranks, self.layout.ranks * block);
+        let (blocks, sums) = (Blocks::even(0..len, ranks), self.sums(len));
+        let inputs: Vec<_> = (0..ranks).map(|rank| self.values(rank, len)).collect();
+        let share = |from: usize, to| inputs[from][blocks.one(to)].to_vec();
+        let request = Request::ReduceScatter { blocks: blocks.clone() };
+        self.check(
+            &request,
+            |me| (inputs[me].clone(), share(me, me)),
+            |rank| Some(sums[blocks.one(rank)].to_vec()),
+        );
+        let request = Request::AllToAll { blocks: blocks.clone() };
+        self.check(
+            &request,
+            |me| (inputs[me].clone(), inputs[me].clone()),
+            |rank| Some((0..ranks).flat_map(|from| share(from, rank)).collect()),
+        );
+    }
+}
+
+#[test]
+fn every_schedule_is_right_at_every_small_size() {
+    for (ranks, seed) in (1..=33).flat_map(|ranks| (0..3).map(move |seed| (ranks, seed))) {
+        let job = Job::new(ranks, 3 * ranks as u64 + seed);
+        for len in [0, 1, ranks - 1, 2 * ranks + 5] {
+            job.all_reduces(len);
+            job.rooted(len);
+        }
+        job.gathers(4);
+        job.exchanges(seed as usize);
+    }
+}
+
+fn every_schedule(ranks: usize) {
+    let job = Job::new(ranks, ranks as u64);
+    job.all_reduces(ranks + 3);
+    job.rooted(9);
+    job.gathers(1);
+    job.exchanges(1);
+}
+
+#[test]
+fn every_schedule_is_right_around_a_power_of_two() {
+    [127, 128, 129].into_iter().for_each(every_schedule);
+}
+
+#[test]
+#[ignore = "slow: the direct schedules have a million links"]
+fn every_schedule_is_right_on_1024_ranks() {
+    every_schedule(1024);
+}
