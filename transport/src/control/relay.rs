@@ -5,16 +5,12 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::sync::oneshot;
 
 use crate::link::LinkKey;
-
-/// How long the first end waits for the second.
-const MEETING_TIMEOUT: Duration = Duration::from_secs(120);
 
 type Stream = (SendStream, RecvStream);
 
@@ -26,13 +22,14 @@ pub(super) struct Relay {
 impl Relay {
     pub async fn serve(self, connection: Connection) {
         while let Ok(stream) = connection.accept_bi().await {
-            tokio::spawn(self.clone().meet(stream));
+            tokio::spawn(self.clone().meet(connection.clone(), stream));
         }
     }
 
-    async fn meet(self, (send, mut receive): Stream) -> Option<()> {
+    /// The first end waits for as long as its connection lasts: the ranks have the deadlines.
+    async fn meet(self, connection: Connection, (send, mut receive): Stream) -> Option<()> {
         let mut key = [0; LinkKey::BYTES];
-        tokio::time::timeout(MEETING_TIMEOUT, receive.read_exact(&mut key)).await.ok()?.ok()?;
+        receive.read_exact(&mut key).await.ok()?;
         let key = LinkKey::from_bytes(key);
         let (sender, other) = oneshot::channel();
         {
@@ -42,9 +39,12 @@ impl Relay {
             }
             waiting.insert(key, sender);
         }
-        let other = tokio::time::timeout(MEETING_TIMEOUT, other).await;
+        let other = tokio::select! {
+            other = other => other.ok(),
+            _ = connection.closed() => None,
+        };
         self.waiting.lock().remove(&key);
-        let (other_send, other_receive) = other.ok()?.ok()?;
+        let (other_send, other_receive) = other?;
         tokio::join!(pour(receive, other_send), pour(other_receive, send));
         Some(())
     }

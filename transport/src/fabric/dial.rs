@@ -4,57 +4,36 @@
 //! from both ends to a relay. Each way is given up before the next is tried, so a link is never
 //! opened twice.
 
-use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
+use super::paths::Path;
 use super::{Fabric, Gauge, Inbox, Transport};
 use crate::control::Channel;
 use crate::endpoint::dial_any;
-use crate::link::quic::{Engine, QuicLink, SessionId};
+use crate::link::quic::SessionId;
 use crate::link::{LinkKey, shm, tcp};
 use crate::{Contact, DialError, LinkKind, NodeId, codec};
 
 /// How long a direct dial may take before the next way is tried.
 const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
-/// The last way gets longer.
-const RELAY_PATIENCE: Duration = Duration::from_secs(15);
-/// How long a failed dial is remembered, so that each new group does not wait for it again.
-const FAILURE_MEMORY: Duration = Duration::from_secs(300);
+/// After this long the other end starts its own dial, so that the two waits overlap.
+const HEAD_START: Duration = Duration::from_millis(500);
 
 /// What the two ends of a link tell each other when a dial fails. The key is the sender's.
 #[derive(Serialize, Deserialize)]
 enum Signal {
+    /// The sender's dial is slow, so the receiver should find out whether it could take a turn.
+    GetReady { key: LinkKey, contact: Contact },
     /// The sender cannot dial the receiver, which should try the other way.
     YourTurn { key: LinkKey, contact: Contact, tried: String },
     /// Neither can, and the sender waits at this relay.
     MeetAt { key: LinkKey, relay: (NodeId, Arc<Contact>) },
     /// Nothing worked.
     Failed { key: LinkKey, reason: String },
-}
-
-enum Path {
-    Unknown,
-    Connected(SessionId),
-    Failed(Instant, DialError),
-}
-
-/// The outcome of the latest dial to each node's data port, or to its relay port.
-#[derive(Default)]
-pub(super) struct Paths(Mutex<HashMap<(NodeId, LinkKind), Arc<tokio::sync::Mutex<Path>>>>);
-
-impl Paths {
-    pub fn retain(&self, is_member: impl Fn(NodeId) -> bool, engine: &Engine) {
-        for (_, path) in self.0.lock().extract_if(|&(node, _), _| !is_member(node)) {
-            if let Ok(Path::Connected(session)) = path.try_lock().as_deref() {
-                engine.close(*session);
-            }
-        }
-    }
 }
 
 impl Fabric {
@@ -77,18 +56,45 @@ impl Fabric {
                 ),
             }
         }
-        if let (Some(kind), Some(port)) = (transport.tcp_kind(), peer.tcp_port) {
-            match self.dial_tcp(key, &peer.addresses(port, self.0.contact.host), kind).await {
-                Ok(link) => {
-                    return self.hand_over(&inbox, key.to, kind, Gauge::Tcp(link.socket()), link);
-                }
-                Err(cause) => tracing::warn!("no TCP connection to a peer: {cause}; using QUIC"),
-            }
+        if let (Some(kind), Some(port)) = (transport.tcp_kind(), peer.tcp_port)
+            && let Some(link) = self.try_tcp(key, &peer, port, kind).await
+        {
+            return self.hand_over(&inbox, key.to, kind, Gauge::Tcp(link.socket()), link);
         }
-        if let Err(cause) = self.open_direct(key, &peer, &inbox).await {
-            let (contact, tried) = (self.0.contact.clone(), cause.to_string());
-            self.signal(key.to, &Signal::YourTurn { key, contact, tried });
+        let contact = || self.0.contact.clone();
+        let alert_peer = async {
+            tokio::time::sleep(HEAD_START).await;
+            self.signal(key.to, &Signal::GetReady { key, contact: contact() });
+            std::future::pending().await
+        };
+        let outcome = tokio::select! {
+            outcome = self.open_direct(key, &peer, &inbox) => outcome,
+            never = alert_peer => never,
+        };
+        if let Err(cause) = outcome {
+            let tried = cause.to_string();
+            self.signal(key.to, &Signal::YourTurn { key, contact: contact(), tried });
         }
+    }
+
+    async fn try_tcp(
+        &self,
+        key: LinkKey,
+        peer: &Contact,
+        port: u16,
+        kind: LinkKind,
+    ) -> Option<tcp::TcpLink> {
+        let path = self.0.paths.to(key.to, kind);
+        let mut path = path.lock().await;
+        if path.recent_failure().is_some() {
+            return None;
+        }
+        let link = self.dial_tcp(key, &peer.addresses(port, self.0.contact.host), kind).await;
+        link.inspect_err(|cause| {
+            tracing::warn!("no TCP connection to a peer: {cause}; using QUIC");
+            *path = Path::Failed(Instant::now(), DialError::Unreachable(vec![cause.to_string()]));
+        })
+        .ok()
     }
 
     async fn dial_tcp(
@@ -112,74 +118,56 @@ impl Fabric {
         peer: &Contact,
         inbox: &Inbox,
     ) -> Result<(), DialError> {
-        let addresses = peer.addresses(peer.quic_port, self.0.contact.host);
-        let link = self.open_stream(key, key.to, LinkKind::Quic, &addresses).await?;
-        self.hand_over(inbox, key.to, LinkKind::Quic, Gauge::Quic(link.session()), link);
-        Ok(())
+        let session = self.connect_direct(key.to, peer).await?;
+        self.open_on(session, key, LinkKind::Quic, inbox)
     }
 
+    async fn connect_direct(&self, node: NodeId, peer: &Contact) -> Result<SessionId, DialError> {
+        let path = self.0.paths.to(node, LinkKind::Quic);
+        let mut path = path.lock().await;
+        if let Some(cause) = path.recent_failure() {
+            return Err(cause.clone());
+        }
+        let addresses = peer.addresses(peer.quic_port, self.0.contact.host);
+        path.connect(&self.0.engine, node, &addresses, DIRECT_PATIENCE).await
+    }
+
+    /// This is the last way, so it is tried for as long as a member may be silent. Each dial is
+    /// short, since one that goes unanswered repeats itself less and less often.
     async fn open_relayed(
         &self,
         key: LinkKey,
-        relay: &(NodeId, Arc<Contact>),
+        (relay, contact): &(NodeId, Arc<Contact>),
         inbox: &Inbox,
     ) -> Result<(), DialError> {
-        let (relay, contact) = relay;
-        let mut addresses = contact.addresses(contact.control_port, self.0.contact.host);
-        let meeting_points =
-            self.0.config.rendezvous.iter().filter(|&address| !addresses.contains(address));
-        addresses.splice(..0, meeting_points.copied().collect::<Vec<_>>());
-        let link = self.open_stream(key, *relay, LinkKind::Relayed, &addresses).await?;
-        self.hand_over(inbox, key.to, LinkKind::Relayed, Gauge::Quic(link.session()), link);
-        Ok(())
+        // A host in a cloud seldom knows the address at which it is reached.
+        let mut addresses = self.0.config.rendezvous.clone();
+        let own = contact.addresses(contact.control_port, self.0.contact.host);
+        addresses.extend(own.iter().filter(|own| !self.0.config.rendezvous.contains(own)));
+        let deadline = Instant::now() + self.0.config.idle_timeout / 4;
+        let path = self.0.paths.to(*relay, LinkKind::Relayed);
+        let mut path = path.lock().await;
+        loop {
+            let next_try = Instant::now() + 2 * DIRECT_PATIENCE;
+            match path.connect(&self.0.engine, *relay, &addresses, 2 * DIRECT_PATIENCE).await {
+                Ok(session) => return self.open_on(session, key, LinkKind::Relayed, inbox),
+                Err(cause) if next_try > deadline => return Err(cause),
+                Err(_) => tokio::time::sleep_until(next_try.into()).await,
+            }
+        }
     }
 
-    /// Opens a stream on the connection to `node`, which is dialled if there is none.
-    async fn open_stream(
+    fn open_on(
         &self,
+        session: SessionId,
         key: LinkKey,
-        node: NodeId,
         kind: LinkKind,
-        addresses: &[SocketAddr],
-    ) -> Result<QuicLink, DialError> {
-        let path = self
-            .0
-            .paths
-            .0
-            .lock()
-            .entry((node, kind))
-            .or_insert_with(|| Arc::new(Path::Unknown.into()))
-            .clone();
-        let mut path = path.lock().await;
-        match &*path {
-            Path::Connected(session) => match self.0.engine.open(*session, key) {
-                Ok(link) => return Ok(link),
-                Err(cause) => tracing::debug!("dialling again: {cause}"),
-            },
-            Path::Failed(when, cause)
-                if kind == LinkKind::Quic && when.elapsed() < FAILURE_MEMORY =>
-            {
-                return Err(cause.clone());
-            }
-            Path::Failed(..) | Path::Unknown => {}
-        }
-        let patience = if kind == LinkKind::Quic { DIRECT_PATIENCE } else { RELAY_PATIENCE };
-        match dial_any(addresses, patience, |address| self.0.engine.clone().dial(address, node))
-            .await
-        {
-            Ok(dialled) => {
-                let session = dialled.keep();
-                *path = Path::Connected(session);
-                self.0
-                    .engine
-                    .open(session, key)
-                    .map_err(|cause| DialError::Unreachable(vec![cause.to_string()]))
-            }
-            Err(cause) => {
-                *path = Path::Failed(Instant::now(), cause.clone());
-                Err(cause)
-            }
-        }
+        inbox: &Inbox,
+    ) -> Result<(), DialError> {
+        let link = self.0.engine.open(session, key);
+        let link = link.map_err(|cause| DialError::Unreachable(vec![cause.to_string()]))?;
+        self.hand_over(inbox, key.to, kind, Gauge::Quic(session), link);
+        Ok(())
     }
 
     fn signal(&self, to: NodeId, signal: &Signal) {
@@ -197,12 +185,16 @@ impl Fabric {
     }
 
     async fn follow(self, signal: Signal) {
-        let (Signal::YourTurn { key, .. }
+        let (Signal::GetReady { key, .. }
+        | Signal::YourTurn { key, .. }
         | Signal::MeetAt { key, .. }
         | Signal::Failed { key, .. }) = signal;
         let key = key.reversed();
         let Ok(inbox) = self.inbox_for(key.mesh) else { return };
         let outcome = match signal {
+            Signal::GetReady { contact, .. } => {
+                return drop(self.connect_direct(key.to, &contact).await);
+            }
             Signal::YourTurn { contact, tried, .. } => {
                 self.take_turn(key, &contact, &tried, &inbox).await
             }
@@ -232,13 +224,16 @@ impl Fabric {
         let Err(cause) = self.open_direct(key, peer, inbox).await else { return Ok(()) };
         let attempts = format!("one end {tried}; the other {cause}");
         let relay = self.0.relay.lock().clone().ok_or_else(|| attempts.clone())?;
-        let first = self.0.gauges.lock().get(&key.to).is_none();
         self.open_relayed(key, &relay, inbox)
             .await
             .map_err(|cause| format!("{attempts}; the relay {cause}"))?;
-        if first {
-            tracing::info!("a link goes through the coordinator's host, since {attempts}");
-        }
+        static NOTICE: Once = Once::new();
+        NOTICE.call_once(|| {
+            tracing::warn!(
+                "two hosts cannot dial each other, so the coordinator's host relays their traffic \
+                 ({attempts})"
+            );
+        });
         self.signal(key.to, &Signal::MeetAt { key, relay });
         Ok(())
     }

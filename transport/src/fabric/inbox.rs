@@ -1,8 +1,9 @@
 //! Where opened links wait for their mesh, which may not exist yet.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,8 @@ use crate::{Link, LinkKind, MeshId, NodeId};
 
 /// Meshes on one node, including those that only a peer has asked for so far.
 const MAX_MESHES: usize = 4096;
+/// A server's links may arrive before the request to join their group, but not by this much.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(30);
 
 /// A link, or why there is none.
 type Arrival = Result<(LinkKind, Box<dyn Link>), String>;
@@ -18,6 +21,7 @@ type Arrival = Result<(LinkKind, Box<dyn Link>), String>;
 pub(crate) struct Inbox {
     pub bell: Arc<Doorbell>,
     arrivals: Mutex<HashMap<NodeId, Arrival>>,
+    born: Instant,
 }
 
 impl Inbox {
@@ -46,8 +50,8 @@ impl Inboxes {
                  may; drop the groups that it no longer needs"
             )));
         }
-        let inbox =
-            Arc::new(Inbox { bell: Arc::new(Doorbell::new()?), arrivals: Mutex::default() });
+        let bell = Arc::new(Doorbell::new()?);
+        let inbox = Arc::new(Inbox { bell, arrivals: Mutex::default(), born: Instant::now() });
         self.0.insert(mesh, (inbox.clone(), false));
         Ok(inbox)
     }
@@ -62,7 +66,31 @@ impl Inboxes {
         self.0.remove(&mesh).map(|(inbox, _)| inbox)
     }
 
-    pub fn drop_unclaimed_before(&mut self, epoch: u64) {
-        self.0.retain(|mesh, (_, claimed)| *claimed || mesh.epoch >= epoch);
+    /// Ranks that defer newcomers go on in an older epoch, so one that has a mesh here is spared.
+    pub fn drop_abandoned_before(&mut self, epoch: u64, now: Instant) {
+        let claimed = self.0.iter().filter(|(_, (_, claimed))| *claimed);
+        let in_use: HashSet<u64> = claimed.map(|(mesh, _)| mesh.epoch).collect();
+        self.0.retain(|mesh, (inbox, _)| {
+            mesh.epoch >= epoch || in_use.contains(&mesh.epoch) || now < inbox.born + CLAIM_PATIENCE
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_epoch_spares_the_links_that_may_still_be_claimed() {
+        let mut inboxes = Inboxes::default();
+        let mesh = |epoch, group| MeshId { epoch, group };
+        inboxes.claim(mesh(2, 0)).unwrap();
+        for waiting in [mesh(1, 7), mesh(2, 7), mesh(3, 7)] {
+            inboxes.expect(waiting).unwrap();
+        }
+        inboxes.drop_abandoned_before(3, Instant::now());
+        assert_eq!(inboxes.0.len(), 4);
+        inboxes.drop_abandoned_before(3, Instant::now() + CLAIM_PATIENCE);
+        assert!(inboxes.0.len() == 3 && !inboxes.0.contains_key(&mesh(1, 7)));
     }
 }

@@ -3,6 +3,7 @@
 mod accept;
 mod dial;
 mod inbox;
+mod paths;
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, TcpStream};
@@ -116,7 +117,7 @@ struct Shared {
     engine: Arc<Engine>,
     budget: shm::Budget,
     inboxes: Mutex<Inboxes>,
-    paths: dial::Paths,
+    paths: paths::Paths,
     relay: Mutex<Option<(NodeId, Arc<Contact>)>>,
     gauges: Mutex<HashMap<NodeId, (LinkKind, Gauge)>>,
 }
@@ -146,7 +147,7 @@ impl Fabric {
             engine,
             budget: shm::Budget::new(),
             inboxes: Mutex::default(),
-            paths: dial::Paths::default(),
+            paths: paths::Paths::default(),
             relay: Mutex::default(),
             gauges: Mutex::default(),
         }));
@@ -165,7 +166,7 @@ impl Fabric {
 
     /// Lets go of what was kept for epochs before `epoch`, and for nodes that are not `members`.
     pub fn forget(&self, epoch: u64, is_member: impl Fn(NodeId) -> bool) {
-        self.0.inboxes.lock().drop_unclaimed_before(epoch);
+        self.0.inboxes.lock().drop_abandoned_before(epoch, Instant::now());
         self.0.paths.retain(&is_member, &self.0.engine);
         self.0.gauges.lock().retain(|&peer, (kind, gauge)| {
             if let (false, LinkKind::Quic, Gauge::Quic(session)) = (is_member(peer), kind, gauge) {
