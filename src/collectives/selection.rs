@@ -70,6 +70,8 @@ pub(crate) struct Layout {
     /// The ranks that share memory, for each host. Over QUIC alone, each rank counts as a host.
     pub hosts: Vec<Vec<usize>>,
     pub servers: usize,
+    /// The servers are many enough, and on enough hosts, to be faster than a ring.
+    pub servers_win: bool,
 }
 
 const KIB: usize = 1 << 10;
@@ -107,7 +109,7 @@ impl Layout {
         if asked != Auto {
             return asked;
         }
-        if bytes >= 256 * KIB && self.servers_win() {
+        if bytes >= 256 * KIB && self.servers_win {
             return Servers;
         }
         let rules = match (self.hosts.len(), self.ranks) {
@@ -120,15 +122,6 @@ impl Layout {
             _ => NETWORK_UNEVEN,
         };
         apply(rules, bytes)
-    }
-
-    /// Compares the busiest network port each way, in buffers sent, with a tenth for the extra hop.
-    fn servers_win(&self) -> bool {
-        let hosts = self.hosts.len() as f64;
-        let per_host = self.hosts.iter().map(Vec::len).max().unwrap_or(1) as f64;
-        self.servers > 0
-            && 1.1 * per_host.max(self.ranks as f64 / self.servers as f64)
-                < 2.0 * (hosts - 1.0) / hosts
     }
 
     pub fn all_gather(&self, asked: Algorithm, bytes: usize) -> Algorithm {
@@ -156,18 +149,13 @@ impl Layout {
 mod tests {
     use super::*;
 
-    fn hosts(ranks: usize, servers: usize) -> Layout {
-        Layout { ranks, hosts: (0..ranks).map(|rank| vec![rank]).collect(), servers }
-    }
-
     #[test]
     fn servers_are_chosen_only_where_they_win() {
-        assert_eq!(hosts(4, 4).all_reduce(Auto, 16 * MIB), Servers);
-        assert_eq!(hosts(4, 3).all_reduce(Auto, 16 * MIB), Servers);
-        for (layout, bytes) in [(hosts(4, 2), 16 * MIB), (hosts(2, 8), 16 * MIB), (hosts(4, 4), 8)]
-        {
-            assert_ne!(layout.all_reduce(Auto, bytes), Servers, "{layout:?}");
-        }
+        let hosts = || (0..4).map(|rank| vec![rank]).collect();
+        let layout = |servers_win| Layout { ranks: 4, hosts: hosts(), servers: 4, servers_win };
+        assert_eq!(layout(true).all_reduce(Auto, 16 * MIB), Servers);
+        assert_ne!(layout(true).all_reduce(Auto, 8), Servers);
+        assert_ne!(layout(false).all_reduce(Auto, 16 * MIB), Servers);
     }
 
     #[test]

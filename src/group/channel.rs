@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::call::{Call, Log};
 use super::watch::Watch;
-use crate::collectives::algorithms::Request;
+use crate::collectives::algorithms::{Request, servers};
 use crate::collectives::executor::{Data, Executor, Header, Memory, Progress};
 use crate::collectives::plan::Plans;
 use crate::collectives::selection::Layout;
@@ -240,5 +240,7 @@ fn layout(members: &[Member], transport: Transport) -> Layout {
         hosts.resize(hosts.len().max(host + 1), Vec::new());
         hosts[host].push(rank);
     }
-    Layout { ranks, hosts, servers: members.len() - ranks }
+    let places: Vec<u64> = members.iter().map(|member| member.contact.host).collect();
+    let servers_win = servers::beat_a_ring(&places[..ranks], &places[ranks..]);
+    Layout { ranks, hosts, servers: members.len() - ranks, servers_win }
 }

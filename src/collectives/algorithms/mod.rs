@@ -4,7 +4,7 @@ mod direct;
 mod doubling;
 mod halving_doubling;
 mod ring;
-mod servers;
+pub(crate) mod servers;
 mod tree;
 mod two_level;
 
