@@ -37,7 +37,7 @@ fn run() -> Result<u8> {
     logging::install();
     let is_rank = words.launch.is_empty() && std::env::var_os(environment::LAUNCHER).is_some();
     match &cli.command {
-        Some(Command::Tool(tool)) => use_tool(tool).map(|()| 0),
+        Some(Command::Tool(tool)) => use_tool(tool),
         Some(Command::Job(job)) if is_rank => match job.run() {
             // The launcher knows this status, and stops the other ranks without a word.
             Err(error) if error.is::<output::ClosedPipe>() => Ok(128 + Signal::SIGPIPE as u8),
@@ -47,18 +47,19 @@ fn run() -> Result<u8> {
     }
 }
 
-fn use_tool(tool: &Tool) -> Result<()> {
+fn use_tool(tool: &Tool) -> Result<u8> {
     match tool {
         Tool::Profile(args) => profile::run(args),
         Tool::Compare(args) => compare::run(args),
         Tool::Status(args) => status::run(args),
-        Tool::Serve(args) => serve::run(args),
+        Tool::Serve(args) => return serve::run(args),
         Tool::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), "noderun", &mut script);
             output::print(String::from_utf8_lossy(&script).trim_end())
         }
     }
+    .map(|()| 0)
 }
 
 /// Prints an error with its causes, and gives the exit status for it.

@@ -9,7 +9,7 @@ use std::path::Path;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{bench, compare, fedavg, iobench, profile, serve, status, topology};
-pub use options::{Backend, Options, PerNode};
+pub use options::{Backend, Options, PerNode, SettingOptions};
 pub use split::Words;
 
 const USAGE: &str = "noderun [OPTIONS] [--] PROGRAM [ARGS...]

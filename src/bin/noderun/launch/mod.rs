@@ -44,7 +44,7 @@ pub fn run(cli: &Cli, words: &Words) -> Result<u8> {
         && let Some(dmlc) = Dmlc::detect(&variables).map_err(|error| BadUsage(error.into()))?
         && !matches!(dmlc.role, DmlcRole::Worker { .. })
     {
-        return serve(&dmlc, settings, &cli.options, &variables, words).map(|()| 0);
+        return serve(&dmlc, settings, &cli.options, &variables, words);
     }
     if cli.command.is_none() && cli.program.is_empty() {
         let advice = "try `noderun -n 2 fedavg`, or see `noderun --help`";
@@ -147,16 +147,15 @@ fn serve(
     options: &Options,
     variables: &Variables,
     words: &Words,
-) -> Result<()> {
+) -> Result<u8> {
     let role = if dmlc.role == DmlcRole::Server { "server" } else { "scheduler" };
     let Some(scheduler) = &dmlc.scheduler else {
         output::note(format_args!("noderun: a sole worker needs no {role}"));
-        return Ok(());
+        return Ok(0);
     };
     if options.dry_run {
-        return output::print(format_args!(
-            "{role} of the job that meets at {scheduler}, over UDP"
-        ));
+        let plan = format!("{role} of the job that meets at {scheduler}, over UDP");
+        return output::print(plan).map(|()| 0);
     }
     if options.gdb || variables.is_on(program::GDB_SWITCH) {
         let others: Vec<_> = words.launch.iter().filter(|word| *word != "--gdb").cloned().collect();
@@ -165,5 +164,5 @@ fn serve(
         return Err(debugged.command().env_remove(program::GDB_SWITCH).exec().into());
     }
     output::note(format_args!("BytePS launching {role}"));
-    bail!("this build cannot serve with {settings:?}")
+    crate::serve::run_dmlc(dmlc, settings, options)
 }

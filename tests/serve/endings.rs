@@ -1,0 +1,152 @@
+//! How `noderun serve` ends, and what becomes of the job when it does.
+
+use std::ffi::OsString;
+use std::net::UdpSocket;
+
+use nix::sys::signal::Signal;
+use noderun::{Algorithm, Error};
+
+use crate::Job;
+use crate::rank::{self, checked_sum, is_told, tell};
+use crate::support::{Cmd, SECRET, noderun};
+
+/// Sums until it is told to stop: on servers at first, and after a regroup as the table says.
+fn summing() -> Vec<OsString> {
+    rank::program(|node| {
+        let mut world = node.world().with_algorithm(Algorithm::Servers);
+        loop {
+            match checked_sum(&world, 10_000).and_then(|()| is_told(&world, "stop")) {
+                Ok(true) => return Ok(()),
+                Ok(false) => println!("summed in epoch {}", world.epoch()),
+                Err(Error::Regroup { .. }) => world = node.regroup()?,
+                Err(error) => return Err(error),
+            }
+            std::thread::sleep(std::time::Duration::from_millis(10));
+        }
+    })
+}
+
+#[test]
+fn both_roles_end_with_the_status_of_their_job() {
+    for status in [0, 3] {
+        let job = Job::new();
+        let members = ["server", "scheduler"].map(|role| job.serve(role).spawn());
+        let launcher = job.launcher("-n 2 --scheduler --servers 1 sh -c");
+        launcher.arg(format!("exit $((RANK * {status}))")).run().exits(status);
+        for member in members {
+            let last_words = if status == 0 { "has finished" } else { "failed: rank 1 on" };
+            member.wait().exits(status).stderr_has(last_words).leaves_nothing();
+        }
+    }
+}
+
+#[test]
+fn both_roles_end_with_ranks_that_have_no_launcher() {
+    let program =
+        rank::program(|node| checked_sum(&node.world().with_algorithm(Algorithm::Servers), 1000));
+    for role in ["server", "both"] {
+        let job = Job::new();
+        let server = job.serve(role).spawn();
+        let ranks = ["0", "1"].map(|rank| {
+            Cmd::new(&program[0])
+                .args(&program[1..])
+                .env("RANK", rank)
+                .env("WORLD_SIZE", "2")
+                .env("NODERUN_RENDEZVOUS", format!("127.0.0.1:{}", job.port))
+                .env("NODERUN_SECRET", SECRET)
+                .env("NODERUN_SERVERS", "1")
+                .env("NODERUN_SCHEDULER", if role == "both" { "1" } else { "0" })
+                .spawn()
+        });
+        for member in ranks.into_iter().chain([server]) {
+            member.wait().succeeds();
+        }
+    }
+}
+
+#[test]
+fn both_roles_stay_for_a_restart() {
+    let job = Job::new();
+    let members =
+        ["server", "scheduler"].map(|role| job.serve(&format!("{role} --max-restarts 1")));
+    let members = members.map(Cmd::spawn);
+    let launcher = job.launcher("--scheduler --servers 1 --max-restarts 1 sh -c");
+    launcher.arg("test -e ran || { touch ran; exit 3; }").run().succeeds();
+    for member in members {
+        member.wait().succeeds().stderr_has("starting again (1 of 1)");
+    }
+}
+
+#[test]
+fn a_lost_server_fails_a_strict_job_by_name() {
+    let program = summing();
+    for (signal, how) in [(Signal::SIGKILL, "was killed"), (Signal::SIGTERM, "got SIGTERM")] {
+        let job = Job::new();
+        let [scheduler, server] = ["scheduler", "server"].map(|role| job.serve(role).spawn());
+        let launcher = job.launcher("-n 2 --scheduler --servers 1").args(&program).spawn();
+        launcher.await_stdout("summed");
+        let cause = format!("(pid {}) {how}", server.pid());
+        server.signal(signal);
+        server.wait().exits(128 + signal as i32);
+        for member in [launcher, scheduler] {
+            member.wait().exits(1).stderr_has("the job failed: the server on").stderr_has(&cause);
+        }
+    }
+}
+
+#[test]
+fn an_elastic_job_goes_on_without_its_server_or_its_scheduler() {
+    let program = summing();
+    for (role, signal) in
+        [("server", Signal::SIGKILL), ("both", Signal::SIGKILL), ("both", Signal::SIGINT)]
+    {
+        let job = Job::new();
+        let server = job.serve(role).spawn();
+        let scheduler = if role == "both" { "--scheduler" } else { "" };
+        let launchers = [0, 1].map(|host| {
+            let options = format!("--nnodes 2 --node-rank {host} --min-world-size 2 --servers 1");
+            job.launcher(&format!("{options} {scheduler}")).args(&program).spawn()
+        });
+        launchers[0].await_stdout("summed in epoch 1");
+        server.signal(signal);
+        server.wait().exits(128 + signal as i32);
+        launchers[0].await_stdout("summed in epoch 2");
+        tell(&launchers[0], "stop");
+        let who = if role == "both" { "scheduler" } else { "server" };
+        for launcher in launchers {
+            launcher.wait().succeeds().stderr_has(&format!("warning: the {who} on"));
+        }
+    }
+}
+
+#[test]
+fn a_signal_before_the_job_begins_ends_the_wait() {
+    let scheduler = Job::new().serve("scheduler").spawn();
+    scheduler.await_stderr("meets at");
+    scheduler.signal(Signal::SIGINT);
+    scheduler.wait().exits(130).stderr_has("SIGINT");
+}
+
+#[test]
+fn whoever_is_missing_is_named() {
+    Job::new().serve("scheduler --timeout 300ms").run().exits(1).stderr_has("no host has joined");
+    Job::new().serve("server --timeout 1s").run().exits(1).stderr_has("UDP");
+    let launcher = Job::new().launcher("--servers 2 --timeout 300ms true");
+    launcher.run().exits(1).stderr_has("0 of 2 servers joined");
+}
+
+#[test]
+fn bad_usage_is_refused_at_once() {
+    noderun("serve").run().exits(2).stderr_has("scheduler, server or both");
+    noderun("serve scheduler").run().exits(2).stderr_has("--rendezvous");
+    let job = Job::new();
+    job.serve("server --timeout soon").run().exits(2).stderr_has("--timeout");
+    job.serve("server").env("NODERUN_SECRET", "abc").run().exits(2).stderr_has("64 hex digits");
+
+    let held = UdpSocket::bind(("127.0.0.1", job.port)).unwrap();
+    job.serve("scheduler").run().exits(2).stderr_has(&format!("UDP port {}", job.port));
+    drop(held);
+    let _scheduler = job.serve("scheduler").spawn();
+    let stranger = job.serve("server").env("NODERUN_SECRET", SECRET.replace('0', "1"));
+    stranger.run().exits(2).stderr_has("another secret");
+}
