@@ -38,7 +38,15 @@ impl Job {
         let count = hosts.len() as u64;
         (0..ranks).for_each(|rank| hosts[dice.below(count) as usize].push(rank));
         hosts.retain(|ranks| !ranks.is_empty());
-        Self { layout: Layout { ranks, hosts, servers: 1 + dice.below(3) as usize }, seed }
+        Self {
+            layout: Layout {
+                ranks,
+                hosts,
+                servers: 1 + dice.below(3) as usize,
+                servers_win: false,
+            },
+            seed,
+        }
     }
 
     fn values(&self, rank: usize, len: usize) -> Vec<u64> {

@@ -58,7 +58,10 @@ impl Trainer {
                 blocks: Blocks::even(0..4 * ranks, ranks),
             };
             let plan = Plan::new(
-                &request.schedule(&Layout { ranks, hosts: Vec::new(), servers: 0 }, me),
+                &request.schedule(
+                    &Layout { ranks, hosts: Vec::new(), servers: 0, servers_win: false },
+                    me,
+                ),
                 size_of::<u64>(),
             );
             let (mesh, entries) =
