@@ -30,8 +30,10 @@ fn only(cpu: usize) -> CpuSet {
     CpuSet::from_iter([cpu])
 }
 
+/// The warnings, but for the one about a host's small socket buffers.
 fn warnings(outcome: &Outcome) -> Vec<&str> {
-    outcome.stderr.lines().filter(|line| line.contains("warning")).collect()
+    let lines = outcome.stderr.lines();
+    lines.filter(|line| line.contains("warning") && !line.contains("rmem_max")).collect()
 }
 
 #[test]

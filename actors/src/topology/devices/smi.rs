@@ -20,6 +20,10 @@ const NEAREST_NODE_LABEL: &str = "NUMA IDS OF CLOSEST CPU:";
 
 /// A saved output's text. PowerShell saves it as UTF-16.
 pub fn read(path: &Path) -> Result<String, String> {
+    // The launcher and its actor each read it, and a pipe would serve only the first.
+    if path.metadata().is_ok_and(|found| !found.is_file()) {
+        return Err("not a regular file; save the tool's output in one".to_owned());
+    }
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -43,8 +47,11 @@ pub fn parse(text: &str) -> Result<Inventory, String> {
     let mut inventory = matrix(&text)?;
     if inventory.devices.is_empty() {
         let replies = text.lines().filter_map(|line| sysfs::field(line, NEAREST_NODE_LABEL));
-        let device = |(index, ids)| Device { index, numa_node: first_id(ids), ..Device::default() };
-        inventory.devices = replies.enumerate().map(device).collect();
+        let device = |(index, ids): (usize, &str)| match first_id(ids) {
+            None if ids != "N/A" => Err(format!("GPU {index} is near {ids:?}, which is no node")),
+            numa_node => Ok(Device { index, numa_node, ..Device::default() }),
+        };
+        inventory.devices = replies.enumerate().map(device).collect::<Result<_, _>>()?;
     }
     if inventory.devices.is_empty() {
         return Err("no devices found; save the whole output of `nvidia-smi topo -m` or \
@@ -65,7 +72,10 @@ fn plain(text: &str) -> String {
     let start = pieces.next().into_iter();
     let after_codes = pieces.map(|piece| piece.split_once('m').map_or(piece, |(_, rest)| rest));
     let text = start.chain(after_codes).collect::<String>().to_ascii_uppercase();
-    text.replace('\r', "\n").replace('|', "\t").replace('\u{a0}', " ").replace('\u{feff}', "")
+    text.replace('\r', "\n")
+        .replace('|', "\t")
+        .replace(['\u{a0}', '\0'], " ")
+        .replace('\u{feff}', "")
 }
 
 fn matrix(text: &str) -> Result<Inventory, String> {
@@ -195,6 +205,8 @@ mod tests {
         assert!(parse(&RAW.replace("0-5", "5-0")).unwrap_err().contains("GPU 0"));
         let root = tree(&[("large", &" ".repeat(MAX_BYTES + 1))]);
         assert!(read(&root.path().join("large")).unwrap_err().contains("1 MiB"));
+        assert!(read(Path::new("/dev/null")).unwrap_err().contains("regular file"));
+        assert!(parse("NUMA IDs of closest CPU: 1st").unwrap_err().contains("no node"));
     }
 
     #[test]
