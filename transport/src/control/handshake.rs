@@ -1,27 +1,34 @@
 //! From a packet to a line: TLS proves the secret, then a greeting checks the version and the job.
 
+use std::collections::HashSet;
 use std::error::Error;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use quinn::crypto::rustls::HandshakeData;
-use quinn::{Connection, Incoming};
+use quinn::{Connection, ConnectionError, Incoming, TransportErrorCode};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::relay::Relay;
 use super::{Switchboard, line};
-use crate::address::canonical;
+use crate::address::{canonical, connected_udp};
 use crate::endpoint::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES, routable};
 use crate::identity::{CONTROL, DATA, server_name};
 use crate::{DialError, NodeId, codec};
 
 type AnyError = Box<dyn Error + Send + Sync>;
 
+/// Addresses that are warned of for having another secret, once each, so strangers fill no log.
+const MAX_NAMED_STRANGERS: usize = 16;
+
 #[derive(Serialize, Deserialize)]
 struct Greeting {
     from: NodeId,
     job: Option<String>,
+    /// The address that the dialler sends from, as it sees it.
+    source: Option<IpAddr>,
 }
 
 /// The listener's id, or its reason to refuse.
@@ -42,7 +49,10 @@ pub(super) async fn dial(
         .map_err(|cause| DialError::of_connection(address, &cause))?;
     let greet = async {
         let (mut send, mut receive) = connection.open_bi().await.map_err(std::io::Error::from)?;
-        let greeting = codec::frame(&Greeting { from: board.id(), job: board.0.job.clone() })?;
+        let source =
+            connected_udp(address).and_then(|route| route.local_addr()).ok().map(|own| own.ip());
+        let greeting =
+            codec::frame(&Greeting { from: board.id(), job: board.0.job.clone(), source })?;
         send.write_all(&greeting).await.map_err(std::io::Error::from)?;
         codec::read_frame::<Answer>(&mut receive).await
     };
@@ -56,23 +66,36 @@ pub(super) async fn dial(
 
 pub(super) async fn accept_all(board: Switchboard) {
     let places = Arc::new(Semaphore::new(MAX_HANDSHAKES));
-    let relay = Relay::default();
+    let (relay, strangers) = (Relay::default(), Arc::<Mutex<HashSet<IpAddr>>>::default());
     while let Some(incoming) = board.0.endpoint.accept().await {
         // A real member sends its first packet again.
         let Ok(place) = places.clone().try_acquire_owned() else {
             incoming.ignore();
             continue;
         };
-        let (board, relay) = (board.clone(), relay.clone());
+        let (board, relay, strangers) = (board.clone(), relay.clone(), strangers.clone());
         tokio::spawn(async move {
             let from = canonical(incoming.remote_address());
             let outcome = tokio::time::timeout(HANDSHAKE_TIMEOUT, accept(&board, relay, incoming));
             if let Ok(Err(cause)) = outcome.await {
                 tracing::debug!("no connection with {from}: {cause}");
+                let (mut named, ip) = (strangers.lock(), from.ip());
+                if has_another_secret(&cause)
+                    && named.len() < MAX_NAMED_STRANGERS
+                    && named.insert(ip)
+                {
+                    tracing::warn!("{ip} tried to join with another secret, and was refused");
+                }
             }
             drop(place);
         });
     }
+}
+
+/// The dialler checks the certificate first, and hangs up with unknown_ca or decrypt_error.
+fn has_another_secret(cause: &AnyError) -> bool {
+    let alerts = [48, 51].map(TransportErrorCode::crypto);
+    matches!(cause.downcast_ref(), Some(ConnectionError::ConnectionClosed(close)) if alerts.contains(&close.error_code))
 }
 
 async fn accept(board: &Switchboard, relay: Relay, incoming: Incoming) -> Result<(), AnyError> {
@@ -87,22 +110,25 @@ async fn accept(board: &Switchboard, relay: Relay, incoming: Incoming) -> Result
         Ok(greeting) => admit(greeting, board.0.job.as_deref()),
         Err(cause) => Err(cause.to_string()),
     };
-    let answer: Answer = verdict.clone().map(|_| board.id());
+    let answer: Answer = verdict.as_ref().map(|_| board.id()).map_err(String::clone);
     send.write_all(&codec::frame(&answer)?).await?;
     match verdict {
-        Ok(peer) => line::start(board, peer, connection),
+        Ok(Greeting { from, source, .. }) => {
+            let seen = canonical(connection.remote_address()).ip();
+            line::start(board, from, connection, !seen.is_loopback() && source != Some(seen));
+        }
         // The dialler hangs up once it has read the reason.
         Err(_) => drop(connection.closed().await),
     }
     Ok(())
 }
 
-fn admit(greeting: Greeting, job: Option<&str>) -> Result<NodeId, String> {
-    match (job, greeting.job) {
+fn admit(greeting: Greeting, job: Option<&str>) -> Result<Greeting, String> {
+    match (job, &greeting.job) {
         (Some(ours), Some(theirs)) if ours != theirs => Err(format!(
             "it belongs to job {ours:?}, not {theirs:?}; give all hosts of a job the same \
              NODERUN_JOB_ID, and each job its own rendezvous port"
         )),
-        _ => Ok(greeting.from),
+        _ => Ok(greeting),
     }
 }

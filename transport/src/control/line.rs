@@ -1,24 +1,17 @@
 //! One control connection: two streams each way, so that heartbeats overtake large messages.
 
-use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
 
 use quinn::{Connection, RecvStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
+use super::knock::port_closes;
 use super::{Channel, Event, Switchboard};
-use crate::address::connected_udp;
 use crate::{NodeId, codec};
 
 /// Unsent bytes per stream. Past this, messages are dropped.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
-/// A neighbour that sends no packet for this long is checked on. Longer than a heartbeat's period.
-const QUIET: Duration = Duration::from_millis(300);
-/// How long a closed port's refusal may take to arrive.
-const REFUSAL_WAIT: Duration = Duration::from_millis(100);
 
 pub(super) struct Line {
     connection: Connection,
@@ -32,8 +25,14 @@ struct Queue {
     writer: JoinHandle<Option<()>>,
 }
 
-/// Puts a greeted connection into service, until it closes.
-pub(super) fn start(board: &Switchboard, peer: NodeId, connection: Connection) {
+/// Puts a greeted connection into service, until it closes. A peer that `is_behind_nat` is never
+/// knocked at, since its router refuses strangers as a closed port does.
+pub(super) fn start(
+    board: &Switchboard,
+    peer: NodeId,
+    connection: Connection,
+    is_behind_nat: bool,
+) {
     let line = Line {
         urgent: Queue::start(connection.clone(), 1),
         ordinary: Queue::start(connection.clone(), 0),
@@ -49,7 +48,7 @@ pub(super) fn start(board: &Switchboard, peer: NodeId, connection: Connection) {
         };
         tokio::select! {
             () = read_all => {}
-            Some(()) = port_closes(&connection) => {
+            Some(()) = port_closes(&connection), if !is_behind_nat => {
                 let _ = board.0.events.send(Event::Gone(peer)).await;
                 connection.close(0u32.into(), b"");
             }
@@ -112,42 +111,4 @@ async fn read(board: Switchboard, connection: Connection, mut stream: RecvStream
             }
         }
     }
-}
-
-/// Ends when the peer's kernel says that its port is closed. That tells a killed process from a
-/// slow one long before any heartbeat timeout.
-///
-/// A NAT or a firewall may refuse strangers just the same, so a port that refuses while its owner
-/// is known to be alive is never asked again, and the answer is `None`.
-async fn port_closes(connection: &Connection) -> Option<()> {
-    let address = connection.remote_address();
-    let packets = || connection.stats().udp_rx.datagrams;
-    let before = packets();
-    if refuses(address, REFUSAL_WAIT + connection.rtt()).await {
-        // Dead already, or behind a filter: only the first stays silent.
-        let after = packets().max(before);
-        tokio::time::sleep(5 * QUIET).await;
-        return (packets() == after).then_some(());
-    }
-    loop {
-        let before = packets();
-        tokio::time::sleep(QUIET).await;
-        if connection.remote_address() != address {
-            return None;
-        }
-        if packets() == before && refuses(address, REFUSAL_WAIT + connection.rtt()).await {
-            return Some(());
-        }
-    }
-}
-
-async fn refuses(address: SocketAddr, patience: Duration) -> bool {
-    let knock = async {
-        let socket = tokio::net::UdpSocket::from_std(connected_udp(address)?)?;
-        socket.send(&[0]).await?;
-        socket.ready(tokio::io::Interest::ERROR).await?;
-        socket.take_error()?.map_or(Ok(()), Err)
-    };
-    let outcome = tokio::time::timeout(patience, knock).await;
-    matches!(outcome, Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionRefused)
 }

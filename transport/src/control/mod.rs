@@ -4,8 +4,11 @@
 //! [`Routes`]. Delivery is at most once: whoever needs an answer asks again or has a deadline.
 
 mod handshake;
+mod knock;
 mod line;
 mod relay;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::io;
@@ -136,7 +139,7 @@ impl Switchboard {
         let dial = |address| handshake::dial(self.clone(), address, expected);
         let (peer, connection) = dial_any(addresses, patience, dial).await?;
         let address = canonical(connection.remote_address());
-        line::start(self, peer, connection);
+        line::start(self, peer, connection, false);
         Ok((peer, address))
     }
 

@@ -1,0 +1,98 @@
+//! A listener against peers that hold its secret and still speak wrongly.
+
+use quinn::Connection;
+
+use super::*;
+use crate::Secret;
+use crate::address::loopback;
+use crate::identity::{CONTROL, server_name};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+struct Node {
+    board: Switchboard,
+    events: mpsc::Receiver<Event>,
+    address: SocketAddr,
+}
+
+impl Node {
+    fn new(secret: &Secret) -> Self {
+        let socket = UdpSocket::bind((loopback(), 0)).unwrap();
+        let (address, identity) = (socket.local_addr().unwrap(), Identity::new(secret).unwrap());
+        let (board, events) = Switchboard::new(socket, identity, None, PATIENCE).unwrap();
+        board.listen();
+        Self { board, events, address }
+    }
+
+    /// Passes the TLS handshake, and sends no greeting.
+    async fn connect(&self, other: &Self) -> Connection {
+        let Shared { endpoint, settings, .. } = &*self.board.0;
+        let config = settings.client(CONTROL, None);
+        endpoint.connect_with(config, other.address, &server_name(None)).unwrap().await.unwrap()
+    }
+
+    async fn assert_heard_by(&self, other: &mut Self) {
+        let (peer, _) = self.board.dial(&[other.address], None, PATIENCE).await.unwrap();
+        self.board.send(peer, Channel::Actors, &7u8).unwrap();
+        let event = other.events.recv().await;
+        assert!(matches!(&event, Some(Event::Message { body, .. }) if **body == [7]), "{event:?}");
+    }
+}
+
+fn run(test: impl AsyncFnOnce(Node, Node)) {
+    let secret = Secret::generate();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let test = async { test(Node::new(&secret), Node::new(&secret)).await };
+    runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, test).await }).unwrap();
+}
+
+#[test]
+fn a_bad_greeting_is_refused_with_its_reason() {
+    run(async |dialler, mut listener| {
+        let greetings: [(&[u8], _); 3] = [
+            (&[9, 0, 1, 0, 0, 0, 0], "protocol version 9"),
+            (&[1, 0, 255, 255, 255, 255], "passes the limit"),
+            (&[1, 0, 4, 0, 0, 0, 1, 0, 0, 0], "left over"),
+        ];
+        for (greeting, reason) in greetings {
+            let connection = dialler.connect(&listener).await;
+            let (mut send, mut receive) = connection.open_bi().await.unwrap();
+            send.write_all(greeting).await.unwrap();
+            let answer: Result<NodeId, String> = codec::read_frame(&mut receive).await.unwrap();
+            assert!(answer.as_ref().is_err_and(|said| said.contains(reason)), "{answer:?}");
+            assert!(!listener.board.is_neighbour(dialler.board.id()));
+        }
+        dialler.assert_heard_by(&mut listener).await;
+    });
+}
+
+#[test]
+fn a_listener_of_another_version_is_named_as_such() {
+    run(async |dialler, _| {
+        let config = dialler.board.0.settings.server(None);
+        let listener = Endpoint::server(config, (loopback(), 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        tokio::spawn(async move {
+            let connection = listener.accept().await.unwrap().await.unwrap();
+            let (mut send, _receive) = connection.accept_bi().await.unwrap();
+            send.write_all(&[9, 0, 0, 0, 0, 0]).await.unwrap();
+            connection.closed().await
+        });
+        let refusal = dialler.board.dial(&[address], None, PATIENCE).await.unwrap_err();
+        assert!(matches!(&refusal, DialError::Refused(_, why) if why.contains("version 9")));
+    });
+}
+
+#[test]
+fn a_bad_frame_closes_its_connection_and_no_other() {
+    run(async |dialler, mut listener| {
+        let connection = dialler.connect(&listener).await;
+        let (mut send, _receive) = connection.open_bi().await.unwrap();
+        send.write_all(&codec::frame(&(NodeId(1), None::<String>, None::<u8>)).unwrap())
+            .await
+            .unwrap();
+        connection.open_uni().await.unwrap().write_all(&[1, 0, 1, 0, 0, 0, 255]).await.unwrap();
+        assert!(connection.closed().await.to_string().contains("bad frame"));
+        dialler.assert_heard_by(&mut listener).await;
+    });
+}
