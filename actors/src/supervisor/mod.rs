@@ -6,5 +6,5 @@ mod rendezvous;
 mod restart;
 
 pub(crate) use self::actor::{Command, Supervisor};
-pub(crate) use self::rendezvous::{Listener, meet};
+pub(crate) use self::rendezvous::{Listener, meet, wrong_secret};
 pub use self::restart::{Hosted, MAX_REBUILDS};

@@ -12,7 +12,7 @@ use noderun_transport::control::Switchboard;
 use super::membership::message::Report;
 use super::{Command, Supervisor};
 use crate::system::Shared;
-use crate::{Config, Failure, Seat};
+use crate::{Config, Failure, Seat, Secret};
 
 /// A short first dial finds a host 0 that starts a moment later; long ones suit slow links.
 const FIRST_PATIENCE: Duration = Duration::from_millis(400);
@@ -145,8 +145,9 @@ pub(crate) async fn meet(
             Err(cause) => Err(DialError::Unreachable(vec![cause.to_string()])),
         };
         // Host 0 may still be winding up the attempt before this one.
-        let is_final =
-            config.attempt == 0 && config.rendezvous.first().is_none_or(|first| *first == entry);
+        let is_child = matches!(config.seat, Seat::Child { .. });
+        let is_first = config.rendezvous.first().is_none_or(|first| *first == entry);
+        let is_final = is_child || config.attempt == 0 && is_first;
         match (outcome, &held_port) {
             (Ok((peer, _)), _) if peer == board.id() => return board.hang_up(peer),
             (Ok((peer, address)), _) => {
@@ -158,10 +159,11 @@ pub(crate) async fn meet(
             }
             (Err(_), Some(reason)) => return fail(Failure::Setup(reason.clone())),
             (Err(DialError::WrongSecret(address)), _) if is_final => {
-                return fail(Failure::Setup(wrong_secret(address, &config)));
+                return fail(Failure::Setup(wrong_secret(address, &config.secret)));
             }
             (Err(refusal @ DialError::Refused(..)), _) if is_final => {
-                return fail(Failure::Setup(format!("the rendezvous {refusal}")));
+                let whom = if is_child { "this rank's launcher at" } else { "the rendezvous" };
+                return fail(Failure::Setup(format!("{whom} {refusal}")));
             }
             (Err(cause), _)
                 if is_final
@@ -190,11 +192,11 @@ async fn resolve(entry: &str) -> io::Result<Vec<SocketAddr>> {
     tokio::task::spawn_blocking(move || address::resolve(&entry)).await?
 }
 
-fn wrong_secret(address: SocketAddr, config: &Config) -> String {
+pub(crate) fn wrong_secret(address: SocketAddr, secret: &Secret) -> String {
     format!(
         "the job at {address} has another secret than this node, which took its own from {}. Copy \
          host 0's ~/.config/noderun/secret to the same place here, or set NODERUN_SECRET to the \
          same 64 hex digits on every host",
-        config.secret.origin()
+        secret.origin()
     )
 }

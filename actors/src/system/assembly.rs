@@ -13,8 +13,10 @@ use tokio::sync::oneshot;
 
 use super::Shared;
 use crate::supervisor::membership::message::{Applicant, Claim, Report, Terms};
-use crate::supervisor::membership::{Membership, Start};
+use crate::supervisor::membership::{BEAT, Membership, Start};
 use crate::supervisor::{Command, Hosted, Listener, Supervisor, meet};
+use crate::units::show_duration;
+use crate::worker::status;
 use crate::{Config, Failure, Post, Remote, Seat};
 
 /// How long the last messages get to arrive.
@@ -116,6 +118,13 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
     if let Some(fault) = terms.as_ref().and_then(|terms| terms.fault(claim)) {
         return Err(fault);
     }
+    if config.settings.silence_timeout() < BEAT {
+        return Err(format!(
+            "--heartbeat-timeout is {}; it must be at least {}, the time between heartbeats",
+            show_duration(config.settings.silence_timeout()),
+            show_duration(BEAT)
+        ));
+    }
     let listener = Listener::open(&config)?;
     let (is_founder, targets, held_port) =
         (listener.is_founder, listener.targets.clone(), listener.held_port.clone());
@@ -151,6 +160,11 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
     for (index, entry) in targets.into_iter().enumerate() {
         let held_port = held_port.clone().filter(|_| index == 0);
         actix::spawn(meet(entry, config.clone(), held_port, shared.clone(), supervisor.clone()));
+    }
+
+    // A child is found through its launcher.
+    if !matches!(config.seat, Seat::Child { .. }) {
+        status::listen(&shared);
     }
 
     let host = Host { shared, supervisor, name, parts: RefCell::default() };

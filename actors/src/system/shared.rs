@@ -26,6 +26,8 @@ pub struct View {
     pub is_over: bool,
     /// The coordinator.
     pub coordinator: Option<NodeId>,
+    /// Whom the job lacks, while it waits for members.
+    pub waiting_for: Option<String>,
     /// Members that have finished, or whose loss ended the job.
     pub absent: Arc<BTreeSet<NodeId>>,
     /// The address at which this node reached the rendezvous, unless it founded the job.
@@ -162,6 +164,7 @@ impl Shared {
         self.change(events, |view| {
             view.coordinator = membership.coordinator();
             view.is_over = membership.is_over();
+            view.waiting_for = membership.waiting_for();
             if absent != *view.absent {
                 view.absent = Arc::new(absent);
             }

@@ -11,7 +11,9 @@ use noderun_transport::{MeshId, NodeId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
+use super::children::Table;
 use super::diagnosis::{Answer, Finding, diagnose};
+use super::status::{self, Fetch, Inspect, Overview, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
 use crate::supervisor::membership::message::Report;
 use crate::{Failure, Host, Member, PostError, Remote, Shared};
@@ -20,6 +22,8 @@ use crate::{Failure, Host, Member, PostError, Remote, Shared};
 const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
 /// Ranks that are stuck in one call report it at about the same time, and share one inquiry.
 const INQUIRY_LIFE: Duration = Duration::from_millis(500);
+/// Longer than a stuck rank waits between reports.
+const INQUIRY_MEMORY: Duration = Duration::from_secs(60);
 /// A mismatch waits this long for the ranks that are just behind, so that it names the odd one.
 const QUORUM_PATIENCE: Duration = Duration::from_millis(250);
 /// The first wait that is logged, unless the deadline is nearer.
@@ -30,6 +34,8 @@ const LONG_WAIT: Duration = Duration::from_secs(4);
 pub struct Desk {
     /// A rank's calls.
     pub journal: Journal,
+    /// A launcher's processes.
+    pub children: OnceLock<Table>,
     /// On a server: starts to sum for a group.
     pub on_enlist: OnceLock<Box<dyn Fn(Enlist) + Send + Sync>>,
 }
@@ -62,6 +68,9 @@ macro_rules! remote {
 remote!(Describe => Activity);
 remote!(Enlist => bool);
 remote!(Stall => Verdict);
+remote!(Summarise => Overview);
+remote!(Inspect => Snapshot);
+remote!(Fetch => Result<Snapshot, PostError>);
 
 type Answers = Vec<(Member, Answer)>;
 
@@ -77,7 +86,7 @@ struct Worker {
     node: Shared,
     desk: Arc<Desk>,
     report: Rc<dyn Fn(Report)>,
-    inquiries: HashMap<MeshId, (u64, Inquiry)>,
+    inquiries: HashMap<(MeshId, u64), Inquiry>,
 }
 
 pub(crate) fn install(host: &Host) {
@@ -93,6 +102,9 @@ pub(crate) fn install(host: &Host) {
     host.serve::<Describe, _>(&worker);
     host.serve::<Enlist, _>(&worker);
     host.serve::<Stall, _>(&worker);
+    host.serve::<Summarise, _>(&worker);
+    host.serve::<Inspect, _>(&worker);
+    host.serve::<Fetch, _>(&worker);
 }
 
 impl Actor for Worker {
@@ -104,6 +116,31 @@ impl Handler<Describe> for Worker {
 
     fn handle(&mut self, Describe(about): Describe, _: &mut Context<Self>) -> Self::Result {
         MessageResult(self.desk.journal.activity(about))
+    }
+}
+
+impl Handler<Summarise> for Worker {
+    type Result = MessageResult<Summarise>;
+
+    fn handle(&mut self, _: Summarise, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(Overview::of(&self.node))
+    }
+}
+
+impl Handler<Inspect> for Worker {
+    type Result = ResponseFuture<Snapshot>;
+
+    fn handle(&mut self, _: Inspect, _: &mut Context<Self>) -> Self::Result {
+        Box::pin(Snapshot::take(self.node.clone(), self.desk.clone()))
+    }
+}
+
+impl Handler<Fetch> for Worker {
+    type Result = ResponseFuture<Result<Snapshot, PostError>>;
+
+    fn handle(&mut self, Fetch(member): Fetch, _: &mut Context<Self>) -> Self::Result {
+        let post = self.node.post().clone();
+        Box::pin(async move { post.ask(member, Inspect, status::ANSWER_PATIENCE).await })
     }
 }
 
@@ -150,15 +187,11 @@ impl Worker {
     /// The answers to use for `stall`, and whether its wait is due to be logged.
     fn inquiry(&mut self, stall: &Stall) -> (Rc<OnceCell<Answers>>, bool) {
         let timeout = self.node.settings().call_timeout();
-        self.inquiries.retain(|_, (_, inquiry)| inquiry.opened.elapsed() < timeout);
+        self.inquiries.retain(|_, inquiry| inquiry.opened.elapsed() < INQUIRY_MEMORY);
         let fresh = |logged| Inquiry { opened: Instant::now(), answers: Rc::default(), logged };
-        let (number, inquiry) = self
-            .inquiries
-            .entry(stall.mesh)
-            .or_insert_with(|| (stall.number, fresh(Duration::ZERO)));
-        if *number != stall.number {
-            (*number, *inquiry) = (stall.number, fresh(Duration::ZERO));
-        } else if inquiry.answers.initialized()
+        let call = (stall.mesh, stall.number);
+        let inquiry = self.inquiries.entry(call).or_insert_with(|| fresh(Duration::ZERO));
+        if inquiry.answers.initialized()
             && (stall.trouble != Trouble::Waiting || inquiry.opened.elapsed() > INQUIRY_LIFE)
         {
             *inquiry = fresh(inquiry.logged);

@@ -1,6 +1,7 @@
 //! What a rank remembers of its calls. They are opaque here: a number, named fields and a line.
 
 use std::collections::{HashMap, VecDeque};
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,6 +69,20 @@ pub struct Activity {
     pub running: Vec<Running>,
 }
 
+impl Activity {
+    /// Its latest call in the group that was asked about.
+    pub fn last_call(&self) -> Option<&CallReport> {
+        self.group.as_ref()?.recent.last()
+    }
+}
+
+impl fmt::Display for CallReport {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = self.fields.first().map_or("", |(_, kind)| kind);
+        write!(formatter, "{kind} (call {}) at {}", self.number, self.location)
+    }
+}
+
 /// The logs of a rank's groups.
 #[derive(Default)]
 pub struct Journal(Mutex<Logs>);
@@ -95,6 +110,12 @@ impl Journal {
         if logs.retired.len() > RETIRED_GROUPS {
             logs.retired.pop_front();
         }
+    }
+
+    /// What the rank is doing, with the last calls of its latest world.
+    pub fn activity_in_world(&self) -> Activity {
+        let epoch = self.0.lock().epoch;
+        self.activity(Some((MeshId { epoch, group: 0 }, u64::MAX)))
     }
 
     /// What the rank is doing, with a group's calls up to the given number.

@@ -6,6 +6,7 @@ pub mod children;
 mod diagnosis;
 mod journal;
 mod queue;
+pub mod status;
 
 pub(crate) use self::actor::install;
 pub use self::actor::{Describe, Desk, Enlist};

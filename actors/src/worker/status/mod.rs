@@ -1,0 +1,133 @@
+//! What every member of a job is doing, for `noderun status`.
+//!
+//! Whoever wants to know is no member, so nobody has a route to it but the one node that it has
+//! reached. That node gives an [`Overview`], and passes on a question to each member.
+
+mod local;
+mod observer;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::time::TimeValLike;
+use noderun_transport::{LinkReport, NodeId};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::local::listen;
+pub use self::local::{Door, doors, survey_through};
+pub use self::observer::observe;
+use super::children::{Process, Table};
+use super::{Activity, Desk};
+use crate::{Post, PostError, Roster, Shared};
+
+/// How long CPU use is measured for.
+const CPU_SAMPLE: Duration = Duration::from_millis(200);
+/// How long a member has to answer, that measurement included.
+pub(super) const ANSWER_PATIENCE: Duration = Duration::from_millis(1500);
+/// How long the node that was reached has to answer.
+const ENTRY_PATIENCE: Duration = Duration::from_secs(3);
+
+/// A whole job at one moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    /// The job, as the node that was reached knows it.
+    pub overview: Overview,
+    /// What each member of its roster answered, in the roster's order.
+    pub members: Vec<Result<Snapshot, PostError>>,
+}
+
+/// What one node knows of its job.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Overview {
+    /// The latest roster, once the node has joined.
+    pub roster: Option<Arc<Roster>>,
+    /// The coordinator.
+    pub coordinator: Option<NodeId>,
+    /// Members that have finished, or whose loss ended the job.
+    pub absent: BTreeSet<NodeId>,
+    /// Whom the job lacks.
+    pub waiting_for: Option<String>,
+    /// The first cause, once the job has failed.
+    pub failure: Option<String>,
+}
+
+/// What one member is doing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Snapshot {
+    /// A rank's calls. The group is its latest world.
+    pub activity: Activity,
+    /// Its latest link to each peer.
+    pub links: Vec<LinkReport>,
+    /// The CPUs that its process keeps busy.
+    pub cpus: f64,
+    /// A launcher's processes, each with the CPUs that it keeps busy.
+    pub children: Vec<(Process, f64)>,
+}
+
+/// Asks for an [`Overview`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Summarise;
+
+/// Asks for the receiver's [`Snapshot`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Inspect;
+
+/// Asks the receiver to fetch a member's [`Snapshot`].
+#[derive(Serialize, Deserialize)]
+pub(super) struct Fetch(pub NodeId);
+
+impl Overview {
+    pub(super) fn of(node: &Shared) -> Self {
+        let view = node.view();
+        Self {
+            roster: view.roster,
+            coordinator: view.coordinator,
+            absent: BTreeSet::clone(&view.absent),
+            waiting_for: view.waiting_for,
+            failure: view.failure.map(|failure| failure.to_string()),
+        }
+    }
+}
+
+impl Snapshot {
+    pub(super) async fn take(node: Shared, desk: Arc<Desk>) -> Self {
+        let sample = || (own_cpu_seconds(), desk.children.get().map(Table::snapshot));
+        let (started, (own_before, before)) = (Instant::now(), sample());
+        tokio::time::sleep(CPU_SAMPLE).await;
+        let ((own, children), seconds) = (sample(), started.elapsed().as_secs_f64());
+        let with_cpus = |child: Process| {
+            let earlier = before.iter().flatten().find(|earlier| earlier.pid == child.pid);
+            let used = earlier.map_or(0.0, |earlier| child.cpu_seconds - earlier.cpu_seconds);
+            (child, used.max(0.0) / seconds)
+        };
+        Self {
+            activity: desk.journal.activity_in_world(),
+            links: node.fabric().links(),
+            cpus: (own - own_before) / seconds,
+            children: children.into_iter().flatten().map(with_cpus).collect(),
+        }
+    }
+}
+
+/// Asks about the job of `entry`, which is this node or its neighbour.
+async fn survey(post: &Post, entry: NodeId) -> Result<Status, PostError> {
+    let overview = post.ask(entry, Summarise, ENTRY_PATIENCE).await?;
+    let fetch = |member: NodeId| {
+        let post = post.clone();
+        tokio::spawn(async move { post.ask(entry, Fetch(member), ENTRY_PATIENCE).await? })
+    };
+    let members = overview.roster.iter().flat_map(|roster| &roster.members);
+    let fetching: Vec<_> = members.map(|member| fetch(member.id)).collect();
+    let mut members = Vec::new();
+    for snapshot in fetching {
+        members.push(snapshot.await.unwrap_or(Err(PostError::Gone)));
+    }
+    Ok(Status { overview, members })
+}
+
+fn own_cpu_seconds() -> f64 {
+    let time = getrusage(UsageWho::RUSAGE_SELF).map(|used| used.user_time() + used.system_time());
+    time.map_or(0.0, |time| time.num_microseconds() as f64 * 1e-6)
+}
