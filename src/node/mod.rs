@@ -110,7 +110,7 @@ impl Node {
     /// Leaves the job, once this rank's calls have ended and their data has arrived. The other
     /// ranks may go on.
     ///
-    /// It returns the job's failure, if there is one that no call has reported yet: a rank that
+    /// It returns the job's failure, if there is one, even if no call has reported it: a rank that
     /// only sent in its last call learns of a mismatch here.
     pub fn finish(mut self) -> Result<()> {
         let groups = self.job.groups();

@@ -121,6 +121,10 @@ pub(super) fn diagnose(stall: &Stall, answers: &[(Member, Answer)]) -> Finding {
             && !matches!(answer, Answer::Finished)
     });
     let mut late: Vec<&(Member, Answer)> = absent.collect();
+    // A server hears of a call from the ranks, so it cannot begin before they have.
+    if late.iter().any(|(member, _)| member.rank().is_some()) {
+        late.retain(|(member, _)| member.rank().is_some());
+    }
     let all_have_come = late.is_empty() && stall.is_collective;
     if late.is_empty() {
         late = awaited().collect();
@@ -160,14 +164,9 @@ fn doing(answer: &Answer) -> String {
     match answer {
         Answer::Silent => "does not answer".into(),
         Answer::Finished => "has finished".into(),
-        Answer::Active(activity) => match (
-            activity.running.first(),
-            activity.group.as_ref().and_then(|group| group.recent.last()),
-        ) {
+        Answer::Active(activity) => match (activity.running.first(), activity.last_call()) {
             (Some(running), _) => format!("is in {} at {}", running.call, running.location),
-            (None, Some(last)) => {
-                format!("is running its own code, after call {} at {}", last.number, last.location)
-            }
+            (None, Some(last)) => format!("is running its own code, after {last}"),
             (None, None) => "is running its own code".into(),
         },
     }
@@ -247,9 +246,9 @@ fn explain(
         .collect();
     parts.extend((!others.is_empty()).then(|| format!("{} had not made it", show_ranks(others))));
     let advice = if index == 0 {
-        "Every rank must make the same calls in the same order"
+        "Every rank must make the same calls in the same order".into()
     } else {
-        "Every rank must pass the same"
+        format!("Every rank must pass the same {field}")
     };
     let message =
         format!("ranks disagree on the {field} of {call}: {}. {advice}", parts.join("; "));
@@ -289,8 +288,8 @@ mod tests {
     }
 
     /// Rank 0 waits for rank 1 in call 2.
-    fn finding(trouble: Trouble, answers: Vec<Answer>) -> Finding {
-        let stall = Stall {
+    fn stall(trouble: Trouble) -> Stall {
+        Stall {
             mesh: MeshId { epoch: 1, group: 0 },
             members: Vec::new(),
             is_collective: true,
@@ -300,8 +299,20 @@ mod tests {
             waiting_on: vec![NodeId(1)],
             waited: Duration::from_secs(1),
             trouble,
-        };
-        diagnose(&stall, &(0..).map(member).zip(answers).collect::<Vec<_>>())
+        }
+    }
+
+    fn finding(trouble: Trouble, answers: Vec<Answer>) -> Finding {
+        diagnose(&stall(trouble), &(0..).map(member).zip(answers).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_server_is_not_blamed_while_a_rank_is_late() {
+        let server = Member { role: Role::Server { schedules: false, sums: true }, ..member(2) };
+        let answers =
+            [(member(0), after(&[4, 8])), (member(1), after(&[4])), (server, after(&[4]))];
+        let found = diagnose(&stall(Trouble::Expired), &answers);
+        assert!(matches!(found, Finding::Trouble(report) if report.culprits == [NodeId(1)]));
     }
 
     #[test]
