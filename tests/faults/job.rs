@@ -1,0 +1,250 @@
+//! Jobs whose ranks are processes. Each rank runs its test again, as far as [`Job::of`].
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::{Duration, SystemTime};
+
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
+use noderun::{Error, Group, Node, Op, Result};
+use tempfile::TempDir;
+
+use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun, signal};
+
+/// Set for ranks alone: the folder in which their test leaves word for them.
+const FOLDER: &str = "FAULTS_FOLDER";
+/// Short, and still far longer than a busy machine keeps a thread waiting.
+pub const HEARTBEAT_TIMEOUT: &str = "2s";
+
+pub struct Job {
+    program: Vec<OsString>,
+    folder: TempDir,
+    variables: Vec<(&'static str, String)>,
+    pub port: u16,
+}
+
+impl Job {
+    /// In a test, a job of this program. In one of its ranks, runs the program and exits.
+    pub fn of(program: impl FnOnce(Node) -> Result<()>) -> Self {
+        Self::of_main(|| program(Node::from_env()?))
+    }
+
+    /// The same, for a program that joins by itself.
+    pub fn of_main(main: impl FnOnce() -> Result<()>) -> Self {
+        if std::env::var_os(FOLDER).is_some() {
+            let outcome = main();
+            match &outcome {
+                Ok(()) => say("finished"),
+                Err(error) => say(format!("got {}: {error}", variant(error))),
+            }
+            std::process::exit(outcome.is_err().into());
+        }
+        let test = std::thread::current().name().unwrap().to_owned();
+        let words = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"];
+        let mut program = vec![std::env::current_exe().unwrap().into()];
+        program.extend(words.map(OsString::from));
+        let variables = vec![("NODERUN_SECRET", SECRET.into()), ("NODERUN_BIND", "none".into())];
+        Self { program, folder: tempfile::tempdir().unwrap(), variables, port: free_port() }
+    }
+
+    pub fn with(mut self, variable: &'static str, value: impl ToString) -> Self {
+        self.variables.push((variable, value.to_string()));
+        self
+    }
+
+    pub fn elastic(self, min_world_size: usize) -> Self {
+        self.with("NODERUN_MIN_WORLD_SIZE", min_world_size)
+    }
+
+    /// Notices silence soon.
+    pub fn watchful(self) -> Self {
+        self.with("NODERUN_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT)
+    }
+
+    /// Puts up with silence for longer than a test lasts, so a loss must be noticed another way.
+    pub fn patient(self) -> Self {
+        self.with("NODERUN_HEARTBEAT_TIMEOUT", "10m")
+    }
+
+    pub fn rendezvous(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    /// The job's only launcher.
+    pub fn launcher(&self, options: &str) -> Cmd {
+        self.through(noderun(options))
+    }
+
+    /// The same, with the program started by `wrapper`.
+    pub fn launcher_through(&self, options: &str, wrapper: &[&str]) -> Cmd {
+        self.prepare(noderun(options).arg("--").args(wrapper).args(&self.program))
+    }
+
+    /// One of several launchers, on this host.
+    pub fn one_of(&self, nnodes: usize, node_rank: usize, options: &str) -> Cmd {
+        let place = format!("--nnodes {nnodes} --node-rank {node_rank}");
+        self.launcher(&format!("{place} --rendezvous {} {options}", self.rendezvous()))
+    }
+
+    /// A launcher on each test host, once all ranks work.
+    pub fn start_on(&self, hosts: &Hosts, options: &str) -> Vec<Running> {
+        working((0..hosts.len()).map(|index| self.through(hosts.launcher(index, options))))
+    }
+
+    /// A rank with no launcher, as torchrun would start it.
+    pub fn rank(&self, rank: usize, world_size: usize) -> Cmd {
+        self.prepare(Cmd::new(&self.program[0]).args(&self.program[1..]))
+            .env("RANK", rank.to_string())
+            .env("WORLD_SIZE", world_size.to_string())
+            .env("MASTER_ADDR", "127.0.0.1")
+            .env("MASTER_PORT", self.port.to_string())
+    }
+
+    /// The same, on a test host.
+    pub fn rank_on(&self, host: &Host, rank: usize, world_size: usize) -> Cmd {
+        self.rank(rank, world_size).env("NODERUN_RENDEZVOUS", Hosts::RENDEZVOUS).on(host)
+    }
+
+    /// All ranks, with no launcher, once they work.
+    pub fn start_ranks(&self, world_size: usize) -> Vec<Running> {
+        working((0..world_size).map(|rank| self.rank(rank, world_size)))
+    }
+
+    /// Ends [`train`], and [`wait_for_release`].
+    pub fn release(&self) {
+        std::fs::write(release_file(self.folder.path()), "").unwrap();
+    }
+
+    fn through(&self, launcher: Cmd) -> Cmd {
+        self.prepare(launcher.arg("--").args(&self.program))
+    }
+
+    fn prepare(&self, command: Cmd) -> Cmd {
+        let command = command.env(FOLDER, self.folder.path());
+        self.variables.iter().fold(command, |command, (name, value)| command.env(name, value))
+    }
+}
+
+/// Starts all, and waits until each has a rank that works.
+pub fn working(commands: impl IntoIterator<Item = Cmd>) -> Vec<Running> {
+    let all: Vec<Running> = commands.into_iter().map(Cmd::spawn).collect();
+    all.iter().for_each(|running| running.await_stdout("works in"));
+    all
+}
+
+/// The processes on a test host, all of which its test started.
+pub fn processes_on(host: &Host) -> Vec<u32> {
+    let list = Command::new("ip").args(["netns", "pids", &host.namespace]).output().unwrap();
+    String::from_utf8_lossy(&list.stdout).lines().flat_map(str::parse).collect()
+}
+
+/// Kills them all. They are stopped first, so that none sees another die and says goodbye.
+pub fn kill_all_on(host: &Host) {
+    let processes = processes_on(host);
+    for step in [SIGSTOP, SIGKILL] {
+        processes.iter().for_each(|&pid| signal(pid, step));
+    }
+}
+
+/// Sums a large buffer over and over until released, and checks every sum.
+pub fn train(node: Node) -> Result<()> {
+    let mut world = node.world();
+    loop {
+        match train_in(&world, node.rank()) {
+            Ok(()) => return node.finish(),
+            Err(error @ Error::Regroup { .. }) => say(format!("got Regroup: {error}")),
+            Err(error) => return Err(error),
+        }
+        world = node.regroup()?;
+    }
+}
+
+fn train_in(world: &Group, rank: usize) -> Result<()> {
+    let expected: u32 = world.members().iter().map(|&member| 1 << member).sum();
+    let mut buffer = vec![0u32; 1 << 17];
+    for step in 0u32.. {
+        buffer.fill(step + (1 << rank));
+        buffer[0] = is_released().into();
+        world.all_reduce(&mut buffer, Op::Sum)?;
+        let expected = expected + step * world.size() as u32;
+        assert!(buffer[1..].iter().all(|&sum| sum == expected), "a wrong sum in {world:?}");
+        if step == 0 {
+            say(format!("works in {:?}", world.members()));
+        }
+        if buffer[0] > 0 {
+            break;
+        }
+        // One rank's pause holds the others in the call, and spares the machine.
+        if world.rank() == step as usize % world.size() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+    }
+    Ok(())
+}
+
+/// For a rank: stays in its own code until the test releases it.
+pub fn wait_for_release() {
+    say("waits");
+    while !is_released() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn is_released() -> bool {
+    release_file(std::env::var_os(FOLDER).unwrap().as_ref()).exists()
+}
+
+fn release_file(folder: &Path) -> PathBuf {
+    folder.join("released")
+}
+
+/// For a rank: prints the time, its rank and `text`.
+pub fn say(text: impl AsRef<str>) {
+    println!("{:.4} rank {} {}", now(), std::env::var("RANK").unwrap(), text.as_ref());
+}
+
+pub fn now() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64()
+}
+
+/// The one error that all of these ranks ended with.
+#[track_caller]
+pub fn shared_error(stdout: &str, ranks: &[usize]) -> String {
+    let error_of = |rank: &usize| {
+        let found = stdout.lines().rev().find_map(|it| it.split_once(&format!("rank {rank} got ")));
+        found.unwrap_or_else(|| panic!("rank {rank} got no error:\n{stdout}")).1
+    };
+    let errors: Vec<&str> = ranks.iter().map(error_of).collect();
+    assert!(errors.iter().all(|error| *error == errors[0]), "{errors:#?}");
+    println!("{}", errors[0]);
+    errors[0].into()
+}
+
+/// The output of ranks that all fail.
+#[track_caller]
+pub fn all_fail(ranks: impl IntoIterator<Item = Running>) -> String {
+    ranks.into_iter().map(|rank| rank.wait().fails().leaves_nothing().stdout).collect()
+}
+
+#[track_caller]
+pub fn all_succeed(ranks: impl IntoIterator<Item = Running>) -> String {
+    ranks.into_iter().map(|rank| rank.wait().succeeds().leaves_nothing().stdout).collect()
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "expected {part:?} in:\n{text}");
+    }
+}
+
+fn variant(error: &Error) -> &'static str {
+    match error {
+        Error::Join { .. } => "Join",
+        Error::Mismatch { .. } => "Mismatch",
+        Error::Lost { .. } => "Lost",
+        Error::Timeout { .. } => "Timeout",
+        Error::Aborted { .. } => "Aborted",
+        _ => "another error",
+    }
+}

@@ -1,0 +1,178 @@
+//! Ranks that disagree on a call.
+
+use std::time::Duration;
+
+use noderun::ndarray::Array2;
+use noderun::{Algorithm, Builder, Error, Group, Node, Op, Result, Transport};
+
+use crate::job::{Job, all_fail, assert_has, shared_error};
+use crate::support::DEADLINE;
+
+/// The error that all four ranks get from `program`, or from finishing.
+#[track_caller]
+fn error_of(builder: Builder, program: impl Fn(&Group) -> Result<()> + Sync) -> Error {
+    let run = |node: Node| Ok(program(&node.world()).and_then(|()| node.finish()).unwrap_err());
+    let errors = builder.local(4, run).unwrap();
+    assert!(errors.iter().all(|error| error.to_string() == errors[0].to_string()), "{errors:#?}");
+    println!("{}", errors[0]);
+    errors[0].clone()
+}
+
+/// Checks that rank 2 is blamed for `field` in the second call, whose closure is told if it is 2.
+#[track_caller]
+fn assert_named(field: &str, sides: [&str; 2], call: impl Fn(&Group, bool) -> Result<()> + Sync) {
+    for transport in [Transport::Auto, Transport::Quic] {
+        let error = error_of(Node::builder().transport(transport).timeout(DEADLINE), |world| {
+            world.barrier()?;
+            call(world, world.rank() == 2)?;
+            world.barrier()
+        });
+        let Error::Mismatch { call: 2, field: named, ranks, message, .. } = &error else {
+            panic!("{error}")
+        };
+        assert_eq!((&**named, &**ranks), (field, &[2][..]), "{message}");
+        assert_has(
+            message,
+            &sides.map(|side| format!("{side} at {}:", file!())).each_ref().map(|it| &**it),
+        );
+    }
+}
+
+#[test]
+fn one_more_element() {
+    assert_named("length", ["passed 8", "rank 2 passed 9"], |world, odd| {
+        world.all_reduce(&mut vec![0f32; 8 + usize::from(odd)], Op::Sum)
+    });
+}
+
+#[test]
+fn lengths_that_choose_different_algorithms() {
+    assert_named("length", ["passed 4000000", "rank 2 passed 0"], |world, odd| {
+        world.all_reduce(&mut vec![0f32; if odd { 0 } else { 4_000_000 }], Op::Sum)
+    });
+}
+
+#[test]
+fn another_shape() {
+    assert_named("shape", ["passed [2, 3]", "rank 2 passed [3, 2]"], |world, odd| {
+        world.all_reduce(&mut Array2::<f32>::zeros(if odd { (3, 2) } else { (2, 3) }), Op::Sum)
+    });
+}
+
+#[test]
+fn another_element_type() {
+    assert_named("element type", ["passed f32", "rank 2 passed i32"], |world, odd| match odd {
+        true => world.all_reduce(&mut [0i32; 8], Op::Sum),
+        false => world.all_reduce(&mut [0f32; 8], Op::Sum),
+    });
+}
+
+#[test]
+fn another_operator() {
+    let [sum, max] = [Op::Sum, Op::Max].map(|op| format!("passed {op}"));
+    assert_named("operator", [&sum, &max], |world, odd| {
+        world.all_reduce(&mut [0f32; 8], if odd { Op::Max } else { Op::Sum })
+    });
+}
+
+#[test]
+fn another_root() {
+    assert_named("root", ["passed 0", "rank 2 passed 1"], |world, odd| {
+        world.broadcast(&mut [0u8; 8], odd.into())
+    });
+}
+
+#[test]
+fn another_algorithm() {
+    assert_named("algorithm", ["passed tree", "rank 2 passed ring"], |world, odd| {
+        let algorithm = if odd { Algorithm::Ring } else { Algorithm::Tree };
+        world.with_algorithm(algorithm).all_reduce(&mut [0f32; 8], Op::Sum)
+    });
+}
+
+#[test]
+fn a_skipped_call_shows_as_another_kind() {
+    assert_named("kind", ["called all_reduce", "rank 2 called barrier"], |world, odd| {
+        if odd { Ok(()) } else { world.all_reduce(&mut [0f32; 8], Op::Sum) }
+    });
+}
+
+#[test]
+fn ranks_that_all_only_send_in_their_last_call_learn_on_finishing() {
+    let builder = Node::builder().timeout(DEADLINE);
+    let error = error_of(builder, |world| world.broadcast(&mut [0u8; 8], world.rank()));
+    assert!(matches!(&error, Error::Mismatch { field, .. } if field == "root"), "{error}");
+}
+
+#[test]
+fn a_mismatch_in_a_subgroup_ends_the_ranks_outside_it_too() {
+    let error = error_of(Node::builder().timeout(DEADLINE), |world| {
+        let half = world.split(world.rank() / 2)?;
+        half.all_reduce(&mut vec![0f32; 1 + usize::from(world.rank() == 3)], Op::Sum)?;
+        world.barrier()
+    });
+    assert_has(&error.to_string(), &["rank 2 passed 1", "rank 3 passed 2"]);
+}
+
+#[test]
+fn a_mismatch_ends_an_elastic_job_too() {
+    let error = error_of(Node::builder().min_world_size(1).timeout(DEADLINE), |world| {
+        world.all_reduce(&mut vec![0f32; 1 + usize::from(world.rank() == 3)], Op::Sum)
+    });
+    assert!(matches!(&error, Error::Mismatch { ranks, .. } if *ranks == [3]), "{error}");
+}
+
+#[test]
+fn ranks_that_never_call_are_listed() {
+    let error = error_of(Node::builder().timeout(Duration::from_secs(3)), |world| {
+        world.barrier()?;
+        while world.rank() >= 2 {
+            world.check()?;
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        world.barrier()
+    });
+    assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [2, 3]), "{error}");
+    assert_has(&error.to_string(), &["barrier (call 2)", "own code, after barrier (call 1)"]);
+}
+
+#[test]
+fn ranks_that_wait_for_each_other_in_different_groups_are_shown_where_they_are() {
+    let error = error_of(Node::builder().timeout(Duration::from_secs(3)), |world| {
+        let twin = world.split(0)?;
+        if world.rank() == 2 { twin.barrier() } else { world.barrier() }
+    });
+    assert!(matches!(error, Error::Timeout { .. }), "{error}");
+    assert_has(&error.to_string(), &["is in barrier", "of the group of ranks 0-3"]);
+}
+
+#[test]
+fn a_rank_that_finishes_without_the_last_call_is_named() {
+    for transport in [Transport::Auto, Transport::Quic] {
+        let run = |node: Node| {
+            node.world().barrier()?;
+            Ok(if node.rank() == 2 { None } else { node.world().barrier().err() })
+        };
+        let errors = Node::builder().transport(transport).timeout(DEADLINE).local(4, run).unwrap();
+        for rank in [0, 1, 3] {
+            let Some(Error::Lost { ranks, message, .. }) = &errors[rank] else {
+                panic!("{errors:#?}")
+            };
+            assert_eq!(*ranks, [2], "{message}");
+            assert_has(message, &["finished while", "barrier (call 2)"]);
+        }
+    }
+}
+
+#[test]
+fn processes_with_different_lengths_all_get_one_error() {
+    let job = Job::of(|node| {
+        node.world().all_reduce(&mut vec![0f32; 8 + usize::from(node.rank() == 2)], Op::Sum)
+    });
+    let launched = job.launcher("-n 4").run().exits(1).leaves_nothing();
+    let launched = launched.stderr_has("the job failed: ranks disagree on the length").stdout;
+    let direct = all_fail((0..4).map(|rank| job.rank(rank, 4).spawn()).collect::<Vec<_>>());
+    for stdout in [launched, direct] {
+        assert_has(&shared_error(&stdout, &[0, 1, 2, 3]), &["Mismatch", "rank 2 passed 9"]);
+    }
+}

@@ -1,0 +1,104 @@
+//! A slow rank is not a dead one, and a frozen rank is.
+
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
+use noderun::{Error, Node};
+
+use crate::job::{Job, all_succeed, assert_has, shared_error, train};
+use crate::support::signal;
+
+#[test]
+fn a_rank_that_spins_for_ten_timeouts_stays_in_and_is_named() {
+    let job = Job::of(|node| {
+        node.world().barrier()?;
+        let started = Instant::now();
+        while node.rank() == 1 && started.elapsed() < Duration::from_secs(10) {
+            std::hint::spin_loop();
+        }
+        node.world().barrier()?;
+        node.finish()
+    });
+    let launcher = job.launcher("-n 3 --heartbeat-timeout 1s").under(["taskset", "-c", "0"]);
+    let outcome = launcher.run().succeeds().stderr_has("barrier (call 2) at tests/faults/slow");
+    println!("{}", outcome.stderr);
+    assert_has(&outcome.stderr, &["for rank 1: rank 1 on", "is running its own code"]);
+    assert!(outcome.stderr.matches("has waited").count() <= 2, "{outcome}");
+}
+
+#[test]
+fn a_frozen_rank_ends_a_strict_job() {
+    let job = Job::of(train).watchful();
+    let launcher = job.launcher("-n 3 --grace-period 100ms").spawn();
+    launcher.await_stdout("works in");
+    signal(launcher.rank_pid(1), SIGSTOP);
+    let outcome = launcher.wait().exits(1).leaves_nothing().stderr_has("--heartbeat-timeout");
+    assert_has(&shared_error(&outcome.stdout, &[0, 2]), &["Lost: rank 1 on", "no heartbeat"]);
+}
+
+#[test]
+fn a_frozen_rank_is_dropped_and_told_so_when_it_wakes() {
+    let job = Job::of(train).watchful().elastic(2);
+    let launcher = job.launcher("-n 3").spawn();
+    launcher.await_stdout("works in");
+    let frozen = launcher.rank_pid(0);
+    signal(frozen, SIGSTOP);
+    launcher.await_stdout("works in [1, 2]");
+    signal(frozen, SIGCONT);
+    launcher.await_stdout("rank 0 got Lost");
+    job.release();
+    let outcome = launcher.wait().succeeds().leaves_nothing();
+    assert_has(&shared_error(&outcome.stdout, &[0]), &["was dropped from the job"]);
+}
+
+#[test]
+fn a_frozen_coordinator_is_dropped_and_told_so_when_it_wakes() {
+    let job = Job::of(train).watchful().elastic(1);
+    let mut ranks = job.start_ranks(3);
+    let frozen = ranks.remove(0);
+    frozen.signal(SIGSTOP);
+    ranks[0].await_stdout("works in [1, 2]");
+    frozen.signal(SIGCONT);
+    let stdout = frozen.wait().fails().stdout;
+    assert_has(&shared_error(&stdout, &[0]), &["was dropped from the job"]);
+    assert_eq!(stdout.matches("works in").count(), 1, "{stdout}");
+    job.release();
+    all_succeed(ranks);
+}
+
+#[test]
+fn a_job_that_is_frozen_as_a_whole_loses_nobody() {
+    let job = Job::of(train).watchful();
+    let ranks = job.start_ranks(3);
+    ranks.iter().for_each(|rank| rank.signal(SIGSTOP));
+    std::thread::sleep(Duration::from_secs(3));
+    ranks.iter().for_each(|rank| rank.signal(SIGCONT));
+    std::thread::sleep(Duration::from_secs(1));
+    job.release();
+    all_succeed(ranks);
+}
+
+#[test]
+fn an_elastic_job_drops_a_rank_that_is_later_than_the_timeout() {
+    let run = |node: Node| {
+        while node.rank() == 1 {
+            match node.world().check() {
+                Ok(()) => std::thread::sleep(Duration::from_millis(10)),
+                Err(error) => return Ok(error),
+            }
+        }
+        let error = node.world().barrier().unwrap_err();
+        node.regroup()?.barrier().map(|()| error)
+    };
+    let builder = Node::builder().min_world_size(2).timeout(Duration::from_secs(3));
+    let errors = builder.local(3, run).unwrap();
+    assert!(matches!(&errors[0], Error::Regroup { lost, .. } if *lost == [1]), "{errors:#?}");
+    assert!(matches!(&errors[1], Error::Lost { ranks, .. } if *ranks == [1]), "{errors:#?}");
+    assert_has(&errors[2].to_string(), &["rank 1 on", "own code", "--timeout"]);
+}
+
+#[test]
+fn a_heartbeat_timeout_below_the_heartbeats_period_is_refused() {
+    let builder = Node::builder().heartbeat_timeout(Duration::from_millis(50));
+    assert_has(&builder.join().unwrap_err().to_string(), &["50 ms", "at least 200 ms"]);
+}
