@@ -98,7 +98,7 @@ impl Membership {
         if workers.peek().is_some()
             && workers.all(|worker| self.done.contains(&worker.id))
             && self.reports.is_empty()
-            && self.is_coordinator()
+            && (self.is_coordinator() || roster.voters().all(|voter| self.has_left(voter)))
         {
             self.conclude();
         }
