@@ -18,10 +18,14 @@ LOAD_SECONDS = 0.05
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slow-rank", type=int, help="this rank loads data more slowly")
-    slow_rank = parser.parse_args().slow_rank
+    parser.add_argument("--slowdown", type=float, default=1.22, help="by this factor")
+    options = parser.parse_args()
 
     dist.init_process_group("gloo")
-    network = torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10))
+    slowdown = options.slowdown if dist.get_rank() == options.slow_rank else 1.0
+    network = torch.nn.Sequential(
+        torch.nn.Linear(64, 128), torch.nn.ReLU(), torch.nn.Linear(128, 10)
+    )
     model = torch.nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
@@ -31,7 +35,7 @@ def main() -> None:
     ) as profiler:
         for _ in range(STEPS):
             with record_function("load"):
-                time.sleep(LOAD_SECONDS * (1.25 if dist.get_rank() == slow_rank else 1.0))
+                time.sleep(LOAD_SECONDS * slowdown)
                 inputs, labels = torch.randn(32, 64), torch.randint(10, (32,))
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(inputs), labels).backward()

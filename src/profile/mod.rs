@@ -5,7 +5,7 @@
 //! the [`layer`], lets the report say where a slow rank loses its time. A program can also ask
 //! for the totals itself:
 //!
-//! ```ignore
+//! ```
 //! use std::time::Duration;
 //!
 //! let profiles = noderun::local(2, |node| {

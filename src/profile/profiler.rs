@@ -8,7 +8,7 @@ use noderun_actors::profiling::{OpenPhase, OpenStep, Recorder, Settings, Station
 use noderun_actors::units::MAX_DURATION;
 
 use super::{Memory, Profile, layer};
-use crate::{Error, Result};
+use crate::{Error, Node, Result};
 
 /// Marks a rank's steps and phases. While nothing is recorded, a mark costs one atomic load.
 #[derive(Clone)]
@@ -29,6 +29,14 @@ pub struct Step<'a> {
 pub struct Phase<'a> {
     recorder: &'a Recorder,
     open: Option<OpenPhase>,
+}
+
+impl Node {
+    /// This rank's profiler. It records under `noderun --profile` or `NODERUN_PROFILE=1`, or once
+    /// it is [started](Profiler::start).
+    pub fn profiler(&self) -> Profiler {
+        self.profile.profiler.clone()
+    }
 }
 
 impl Profiler {

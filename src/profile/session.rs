@@ -6,6 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use noderun_actors::System;
+use noderun_actors::environment::new_run_dir;
 use noderun_actors::profiling::carry::{Holding, RECORDS_FOLDER};
 use noderun_actors::profiling::spool::Spool;
 use noderun_actors::profiling::{Recorder, Settings, Station};
@@ -94,8 +95,7 @@ impl Running {
 
 fn hold(station: &Arc<Station>, settings: &Settings) -> Option<Holding> {
     let (roster, rank) = (station.node().roster()?, station.subject().rank);
-    let default =
-        || format!("noderun-runs/{}-{:04x}", roster.founded_unix_s, roster.job as u16).into();
+    let default = || new_run_dir("profile", roster.founded_unix_s, roster.job);
     let run_dir = settings.run_dir.clone().unwrap_or_else(default);
     let holding = Holding::open(station.clone(), &run_dir, rank..rank + 1);
     holding

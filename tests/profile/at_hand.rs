@@ -107,7 +107,10 @@ fn cut_traces_give_what_they_have_and_other_files_are_named() {
         assert!((8..=11).contains(&cut["steps"].as_array().unwrap().len()), "{cut}");
         assert_eq!(cut["base_time_ns"], rows[0]["base_time_ns"]);
     }
-    assert_eq!(rows[..4].iter().map(|row| &row["cut_off"]).collect::<Vec<_>>(), [false, true, true, false]);
+    assert_eq!(
+        rows[..4].iter().map(|row| &row["cut_off"]).collect::<Vec<_>>(),
+        [false, true, true, false]
+    );
 }
 
 #[test]

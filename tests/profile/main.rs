@@ -1,10 +1,14 @@
 //! Profiles: of traces at hand, of a program that embeds noderun, and of whole jobs.
 
 mod at_hand;
+mod hosts;
+mod jobs;
+mod library;
 mod real_traces;
 #[path = "../support/mod.rs"]
 mod support;
 mod synthetic;
+mod trainer;
 
 use std::path::Path;
 

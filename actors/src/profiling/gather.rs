@@ -185,7 +185,7 @@ impl Station {
         let is_near = |peer: &&Member| peer.rank().is_some_and(|rank| neighbours.contains(&rank));
         let (lowest, first) = (peers.first()?.id, peers.iter().find(is_near)?.id);
         let me = self.node.id();
-        let has_failed = || self.node.view().failure.is_some();
+        let has_failed = || std::thread::panicking() || self.node.view().failure.is_some();
         let deadline = Instant::now() + GRACE;
         let is_awaited = |peer: &Member| {
             let passes_here = me == lowest || me == first && is_near(&peer);

@@ -59,7 +59,7 @@ impl Gauge {
         let peak = self.reset.as_ref().and(bytes("VmHWM:")).unwrap_or(resident);
         self.peaks
             .retain(|open| open.upgrade().map(|open| open.fetch_max(peak, Relaxed)).is_some());
-        (resident, bytes("VmData:").unwrap_or(0))
+        (resident, bytes("VmData:").unwrap_or(0).max(resident))
     }
 }
 

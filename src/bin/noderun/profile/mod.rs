@@ -11,6 +11,8 @@ mod report;
 mod show;
 mod summary;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod trace;
 
 use std::num::NonZero;
@@ -18,8 +20,11 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use anyhow::{Context, ensure};
+use noderun_actors::environment::new_run_dir;
+use noderun_actors::profiling::clock;
 use noderun_actors::profiling::format::{Kind, Stamp};
 use noderun_actors::units::show_size;
+use noderun_transport::random_u64;
 
 use self::analysis::Analysis;
 pub use self::courier::Courier;
@@ -70,7 +75,8 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
             BadInput(format!("no trace or node record in {}; {advice}", paths.join(", "))).into()
         );
     }
-    let folder = args.out.clone().unwrap_or_else(|| PathBuf::from("noderun-runs/profile"));
+    let now_s = (clock::wall_ns() / 1_000_000_000) as u64;
+    let folder = args.out.clone().unwrap_or_else(|| new_run_dir("profile", now_s, random_u64()));
     for name in [TRACE_FILE, SUMMARY_FILE, FUSED_FILE] {
         let Ok(output) = folder.join(name).canonicalize() else { continue };
         if inputs.traces.iter().any(|trace| trace.path.canonicalize().is_ok_and(|p| p == output)) {

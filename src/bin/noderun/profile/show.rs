@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use noderun_actors::show_ranks;
 use noderun_actors::units::show_duration;
 
 pub fn time(ns: f64) -> String {
@@ -22,17 +23,8 @@ pub fn count(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// `ranks 0-3, 7 on gpu1`, from sorted ranks. Either part may be unknown.
+/// `ranks 0-3, 7 on gpu1`. Either part may be unknown.
 pub fn ranks_on(ranks: &[usize], host: &str) -> String {
-    let run = |run: &[usize]| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    };
-    let runs: Vec<_> = ranks.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(run).collect();
-    let who = match ranks {
-        [] => "its ranks".into(),
-        [only] => format!("rank {only}"),
-        _ => format!("ranks {}", runs.join(", ")),
-    };
+    let who = if ranks.is_empty() { "its ranks".into() } else { show_ranks(ranks.iter().copied()) };
     if host.is_empty() { who } else { format!("{who} on {host}") }
 }
