@@ -83,6 +83,11 @@ impl Console {
         let _ = self.tasks.send(Box::new(task));
     }
 
+    /// Whether a write is under way, as it is for long when the reader is a pager.
+    pub fn is_writing(&self) -> bool {
+        self.stdout.state.is_locked() || self.stderr.state.is_locked()
+    }
+
     /// Why standard output could not be written, if it could not.
     pub fn stdout_failure(&self) -> Option<io::ErrorKind> {
         self.stdout.failure.get().copied()

@@ -6,7 +6,7 @@ mod split;
 use std::ffi::OsString;
 use std::path::Path;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::{bench, compare, fedavg, iobench, profile, serve, status, topology};
 pub use options::{Backend, Options, PerNode, SettingOptions};
@@ -49,6 +49,7 @@ pub enum Job {
     /// Train a classifier by federated averaging
     Fedavg(Box<fedavg::Args>),
     /// Time the collectives
+    #[command(after_help = "Example:\n  noderun -n 4 bench --sizes 8,4K,1M")]
     Bench(bench::Args),
     /// Find the fastest way to read and write a disk
     Iobench(Box<iobench::Args>),
@@ -75,7 +76,11 @@ pub enum Tool {
 impl Cli {
     /// Parses the words after the program's name.
     pub fn read(typed: impl IntoIterator<Item = OsString>) -> Result<(Self, Words), clap::Error> {
-        let mut grammar = Self::command();
+        // clap's long help spends three lines on each option, and says no more.
+        let help = Arg::new("help").short('h').long("help").help("Print help");
+        let mut grammar = Self::command().mut_subcommands(|command| {
+            command.disable_help_flag(true).arg(help.clone().action(ArgAction::HelpShort))
+        });
         let words = Words::split(&grammar, Job::has_subcommand, typed);
         let in_order = ["noderun".into()].into_iter().chain(words.in_order());
         let mut matches = grammar.try_get_matches_from_mut(in_order)?;

@@ -20,10 +20,11 @@ pub fn host(setup: &Setup) -> Result<()> {
         .map(|count| Placement::new(setup, count).map_err(BadUsage))
         .transpose()?;
     let node_rank = layout.node_rank.map_or("any".into(), |rank| rank.to_string());
-    let count = layout.local_size().map_or("its share of the".into(), |count| count.to_string());
+    let count =
+        layout.local_size().map_or("decided at the rendezvous".into(), |count| count.to_string());
     print(format_args!("Command: {}", setup.program))?;
     print(format_args!(
-        "Launcher: node rank {node_rank} of {}, with {count} ranks\n",
+        "Launcher: node rank {node_rank} of {}\nRanks here: {count}\n",
         layout.nnodes
     ))?;
     if let (Some(Placement { plan, first }), Some(count)) = (placement, layout.local_size()) {

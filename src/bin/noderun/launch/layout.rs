@@ -49,6 +49,9 @@ impl Layout {
         if let Some(Assignment { node_rank, nnodes, slots, .. }) = assignment {
             (layout.node_rank, layout.nnodes) = (Some(node_rank), nnodes);
             layout.slots = slots.or(layout.slots);
+            if layout.rendezvous.is_empty() {
+                layout.rendezvous = environment::rendezvous(variables, None, settings)?;
+            }
         } else if options.standalone {
             ensure!(
                 layout.nnodes == 1,

@@ -1,5 +1,6 @@
 //! What each of this host's ranks starts with: its variables, CPUs, input and log.
 
+use std::collections::HashMap;
 use std::ffi::OsString;
 use std::io::PipeReader;
 use std::ops::Range;
@@ -98,13 +99,17 @@ impl Ranks {
 
         let (master_addr, master_port) = master(setup, system, roster)?;
         let (_, neighbours) = setup.layout.neighbours();
+        let (group_rank, groups) = match setup.layout.outer {
+            Some(_) => host_among_hosts(roster, system),
+            None => (*node_rank, roster.seats.len()),
+        };
         let run_id = Some(setup.config.job_name.clone()).filter(|name| !name.is_empty());
         let torchruns = [
             ("WORLD_SIZE", roster.world_size.to_string()),
             ("ROLE_WORLD_SIZE", roster.world_size.to_string()),
             ("LOCAL_WORLD_SIZE", (neighbours * ranks.len()).to_string()),
-            ("GROUP_RANK", node_rank.to_string()),
-            ("GROUP_WORLD_SIZE", roster.seats.len().to_string()),
+            ("GROUP_RANK", group_rank.to_string()),
+            ("GROUP_WORLD_SIZE", groups.to_string()),
             ("MASTER_ADDR", master_addr),
             ("MASTER_PORT", master_port.to_string()),
             ("TORCHELASTIC_MAX_RESTARTS", setup.options.max_restarts.to_string()),
@@ -165,6 +170,19 @@ pub fn log(setup: &Setup, rank: usize) -> Option<PathBuf> {
 
 fn logs_in(run_dir: &Path) -> PathBuf {
     run_dir.join("logs")
+}
+
+/// This host's place among the job's hosts, and their number, where each may have several launchers.
+fn host_among_hosts(roster: &Roster, system: &System) -> (usize, usize) {
+    let (mut places, mut own) = (HashMap::new(), 0);
+    for launcher in roster.launchers() {
+        let next = places.len();
+        let place = *places.entry(launcher.contact.host).or_insert(next);
+        if launcher.id == system.id() {
+            own = place;
+        }
+    }
+    (own, places.len())
 }
 
 /// Where a PyTorch program's rank 0 may listen, and the others reach it.

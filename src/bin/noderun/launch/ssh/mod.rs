@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use noderun_actors::environment::{Address, LAUNCHER, SECRET};
+use noderun_actors::topology::HOST_CPUS;
 use noderun_actors::units::show_duration;
 use noderun_actors::worker::children::{Children, Console, Ended, Signal, Terminals, Wake};
 use noderun_actors::{MAX_WORLD_SIZE, Secret, Settings};
@@ -223,6 +224,10 @@ impl Starter<'_> {
                         if let Wake::Signal(signal) = wake { signal } else { Signal::SIGTERM };
                     self.order(|| Order::Signal(signal as i32));
                 }
+                // A launcher cannot end before its output is read.
+                None if self.console.is_writing() && self.children.interruptions() == 0 => {
+                    deadline = Some(from_now());
+                }
                 None => {
                     let names: Vec<_> =
                         self.children.running().map(|id| &hosts[id].name[..]).collect();
@@ -259,6 +264,6 @@ fn secret() -> Result<Secret> {
 /// noderun's own variables, and those that `--export` names.
 fn passed_variables(options: &Options) -> Result<Vec<(OsString, OsString)>> {
     let own = std::env::vars_os().filter(|(name, _)| name.as_bytes().starts_with(b"NODERUN_"));
-    let own = own.filter(|(name, _)| name != LAUNCHER && name != "NODERUN_HOST_CPUS");
+    let own = own.filter(|(name, _)| name != LAUNCHER && name != HOST_CPUS);
     Ok(own.chain(setup::exported(options)?).collect())
 }
