@@ -1,0 +1,161 @@
+//! Several launchers, started one by one.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use noderun::{Error, Node};
+
+use crate::support::{Hosts, Running, SECRET, free_port, noderun, signal};
+use crate::{SHORT_FEDAVG, STUBBORN_TREE, assert_trained, on_loopback};
+
+/// The launchers of a job on loopback, in order of node rank. They start in the opposite one.
+fn launchers<const N: usize>(options: &str, script: &str) -> [Running; N] {
+    let port = free_port();
+    let mut all: [_; N] =
+        std::array::from_fn(|i| on_loopback(port, N - 1 - i, N, options, script).spawn());
+    all.reverse();
+    all
+}
+
+#[test]
+fn ranks_get_torchruns_variables() {
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR";
+    let [first, second] = launchers("-n 3", script).map(|launcher| launcher.wait().succeeds());
+    assert_eq!(first.sorted_lines(), ["0/3 0/2 0 127.0.0.1", "1/3 1/2 0 127.0.0.1"]);
+    assert_eq!(second.sorted_lines(), ["2/3 0/1 1 127.0.0.1"]);
+}
+
+#[test]
+fn every_host_shows_the_first_cause_even_one_that_has_finished() {
+    let script = "case $RANK in 1) sleep 600;; 2) sleep 0.2; echo broken >&2; exit 3;; esac";
+    for launcher in launchers::<3>("", script) {
+        launcher.wait().exits(3).stderr_has("rank 2 on").stderr_has("broken").leaves_nothing();
+    }
+}
+
+#[test]
+fn stopping_or_killing_any_one_launcher_leaves_nothing_on_any_host() {
+    for (victim, sent) in [(0, Signal::SIGKILL), (2, Signal::SIGKILL), (1, Signal::SIGINT)] {
+        let all = launchers::<3>("--grace-period 200ms", &format!("{STUBBORN_TREE} wait"));
+        all.iter().for_each(|launcher| launcher.await_stdout("up"));
+        all[victim].signal(sent);
+        for launcher in all {
+            launcher.wait().exits(128 + sent as i32).leaves_nothing();
+        }
+    }
+}
+
+#[test]
+fn all_hosts_start_again_together() {
+    let script = r#"if [ $TORCHELASTIC_RESTART_COUNT = 2 ]; then echo done; else [ $RANK = 0 ] && sleep 600; fi"#;
+    for launcher in launchers::<2>("--max-restarts 2", script) {
+        assert_eq!(launcher.wait().succeeds().stdout, "done\n");
+    }
+}
+
+#[test]
+fn an_elastic_job_outlives_a_host_that_is_told_to_stop() {
+    let script = "echo up; while [ ! -e go ]; do sleep 0.05; done";
+    let [first, second, third] = launchers("--min-world-size 2", script);
+    [&first, &second, &third].iter().for_each(|launcher| launcher.await_stdout("up"));
+    first.signal(Signal::SIGTERM);
+    first.wait().exits(143).leaves_nothing();
+    second.await_stderr("the launcher of rank 0");
+    [&second, &third]
+        .iter()
+        .for_each(|launcher| std::fs::write(launcher.dir().join("go"), "").unwrap());
+    second.wait().succeeds();
+    third.wait().succeeds();
+}
+
+/// Regroups until a barrier passes among `size` ranks.
+fn meet(node: &Node, size: usize) -> noderun::Result<()> {
+    let mut world = node.world();
+    loop {
+        match world.barrier() {
+            Ok(()) if world.size() == size => return Ok(()),
+            Ok(()) => std::thread::sleep(Duration::from_millis(20)),
+            Err(Error::Regroup { .. }) => world = node.regroup()?,
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// The test runs itself as the ranks, which `SIZE_AT_THE_END` tells them.
+#[test]
+fn a_frozen_rank_is_replaced_or_else_not_waited_for() -> noderun::Result<()> {
+    if let Ok(size_at_the_end) = std::env::var("SIZE_AT_THE_END") {
+        let node = Node::from_env()?;
+        if std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap() == "0" {
+            meet(&node, 3)?;
+            if node.rank() == 2 {
+                signal(std::process::id(), Signal::SIGSTOP);
+            }
+        }
+        meet(&node, size_at_the_end.parse().unwrap())?;
+        return node.finish();
+    }
+    let jobs = [(0, "2"), (1, "3")].map(|(restarts, size_at_the_end)| {
+        noderun(&format!("-n 3 --min-world-size 2 --max-restarts {restarts}"))
+            .arg(std::env::current_exe().unwrap())
+            .args(["--exact", "hosts::a_frozen_rank_is_replaced_or_else_not_waited_for"])
+            .env("SIZE_AT_THE_END", size_at_the_end)
+            .spawn()
+    });
+    for job in jobs {
+        job.wait().succeeds().stderr_has("no heartbeat").leaves_nothing();
+    }
+    Ok(())
+}
+
+#[test]
+fn a_host_that_never_comes_is_named() {
+    let alone = on_loopback(free_port(), 0, 3, "--timeout 300ms", "echo started").run();
+    assert_eq!(alone.exits(1).stderr_has("node ranks 1-2").stdout, "");
+}
+
+#[test]
+fn a_wrong_secret_says_where_it_came_from() {
+    let port = free_port();
+    let _first = on_loopback(port, 0, 2, "", "true").spawn();
+    let second = on_loopback(port, 1, 2, "", "true").env("NODERUN_SECRET", "");
+    second.run().exits(2).stderr_has("home/.config/noderun/secret");
+}
+
+/// Runs a job with a rank on each of two hosts.
+fn train(hosts: &Hosts, rendezvous: &str) {
+    let launcher = |index: usize| {
+        noderun(&format!("--nnodes 2 --node-rank {index} --rendezvous {rendezvous} {SHORT_FEDAVG}"))
+            .env("NODERUN_SECRET", SECRET)
+            .on(&hosts[index])
+    };
+    let second = launcher(1).spawn();
+    assert_trained(launcher(0).run(), 2);
+    second.wait().succeeds();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn misleading_names_and_bridges_do_not_matter() {
+    let hosts = Hosts::up(2);
+    for host in hosts.iter() {
+        host.set_etc_hosts(&format!("127.0.1.1 {}\n10.77.0.1 host0\n", host.name));
+        host.sh(
+            "ip link add br0 type bridge; ip addr add 172.17.0.1/16 dev br0; ip link set br0 up",
+        );
+    }
+    train(&hosts, "host0:29400");
+}
+
+#[test]
+#[ignore = "needs root"]
+fn hosts_meet_in_any_family_that_they_share() {
+    let hosts = Hosts::up(2);
+    hosts[0].sh("ip addr add fd77::1/64 dev eth0 nodad");
+    hosts[1].sh("ip addr add fd77::2/64 dev eth0 nodad; ip -4 addr flush eth0");
+    train(&hosts, "[fd77::1]:29400");
+    hosts.launcher(1, "true").run().exits(2).stderr_has("10.77.0.1");
+    hosts[1]
+        .sh("echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6; ip addr add 10.77.0.2/24 dev eth0");
+    train(&hosts, "10.77.0.1:29400");
+}
