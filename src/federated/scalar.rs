@@ -151,6 +151,7 @@ float!(bf16, bf16::MAX.to_f64_const(), bf16::from_f64_const);
 
 /// The position of the first item that fails `test`. A pass that never stops early comes first,
 /// because that one vectorises.
+#[inline(always)]
 pub(super) fn first_failing<T: Copy>(items: &[T], test: impl Fn(T) -> bool) -> Option<usize> {
     let all_pass = items.iter().fold(true, |all, &item| all & test(item));
     if all_pass { None } else { items.iter().position(|&item| !test(item)) }

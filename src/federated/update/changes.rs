@@ -1,5 +1,7 @@
 //! The difference between two models' floats, as one vector.
 
+use multiversion::multiversion;
+
 use super::{BadNumber, fixed_point};
 use crate::federated::Tensors;
 use crate::federated::scalar::{Float, Values, first_failing, with_floats};
@@ -29,6 +31,7 @@ pub(super) fn measure(
     Ok(())
 }
 
+#[multiversion(targets("x86_64+avx512f+avx512bw+avx512dq+avx512vl", "x86_64+avx2"))]
 fn subtract<T: Float>(
     new: &[T],
     old: &Values,
