@@ -1,7 +1,11 @@
 //! The `federated` module, through its public API.
 
+#[path = "../support/mod.rs"]
+mod support;
+
 mod averaging;
 mod checkpoints;
+mod elastic;
 mod faults;
 mod grouping;
 mod rounds;

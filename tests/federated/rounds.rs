@@ -9,6 +9,7 @@ use noderun::federated::{
     Tensors, TrimmedMean, Weighting,
 };
 use noderun::ndarray::arr0;
+use noderun::{Node, Transport};
 
 use crate::toy::{self, MANY_BATCHES, Toy, noise, on_all, result, run, usual};
 
@@ -33,19 +34,22 @@ fn one_seed_gives_one_result_at_any_world_size_and_grouping() {
 }
 
 #[test]
-fn random_delays_change_nothing() {
+fn random_delays_and_the_transport_change_nothing() {
     let expected = result(&run(1, |_| usual()));
-    on_all(3, |node| {
+    let job = |node: Node| {
         let mut noise = noise(node.rank() as u64);
         for _ in 0..20 {
-            let state = usual().run(node, &mut Toy::default(), |toy, task| {
+            let state = usual().run(&node, &mut Toy::default(), |toy, task| {
                 std::thread::sleep(Duration::from_secs_f64(noise().abs() / 1000.0));
                 toy::train(toy, task)
             })?;
             assert_eq!(result(&state), expected);
         }
-        Ok(())
-    });
+        node.finish()
+    };
+    for transport in [Transport::Auto, Transport::Quic] {
+        Node::builder().transport(transport).local(3, job).unwrap();
+    }
 }
 
 #[test]
@@ -103,7 +107,7 @@ fn an_infinite_constant_is_no_bad_update() {
 
 #[test]
 fn every_task_has_its_own_seed() {
-    let mut seeds = on_all(1, |node| {
+    let seeds = on_all(1, |node| {
         let mut seeds = Vec::new();
         Rounds::new(Clients::simulated(10)).run(node, &mut vec![0.0_f32], |_, task| {
             seeds.push(task.seed);
@@ -111,7 +115,7 @@ fn every_task_has_its_own_seed() {
         })?;
         Ok(seeds)
     });
-    assert_eq!(seeds.drain(..).collect::<HashSet<_>>().len(), 100);
+    assert_eq!(seeds.into_iter().collect::<HashSet<_>>().len(), 100);
 }
 
 #[test]
