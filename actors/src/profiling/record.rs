@@ -70,7 +70,7 @@ pub struct PhaseRecord {
     pub count: u64,
     /// The summed length of those runs.
     pub seconds: f64,
-    /// The memory of the run with the highest peak.
+    /// The memory of the run with the highest peak, of at most one run in every 50 ms.
     pub memory: Memory,
     /// The calls that ended while it was the innermost phase, by group label.
     pub communication: Vec<Communication>,

@@ -16,6 +16,9 @@ use super::record::{Communication, PhaseRecord, RankRecord};
 use super::tally::{self, MAX_NAMES, clip};
 use super::timeline::{Event, What};
 
+/// Reading the process's memory takes some 30 µs, so a phase that runs more often is sampled.
+const MEMORY_PERIOD_NS: i64 = 50_000_000;
+
 /// A collective that has just ended on this thread, in success or failure.
 #[derive(Clone, Copy, Debug)]
 pub struct Call<'a> {
@@ -63,6 +66,8 @@ struct State {
     threads: HashSet<i32>,
     /// Positions in `totals.phases`, innermost last.
     open_phases: Vec<usize>,
+    /// When each of `totals.phases` may next have its memory read.
+    memory_due_ns: Vec<i64>,
     stage: Option<u64>,
     waited_ns: i64,
     totals: RankRecord,
@@ -79,7 +84,7 @@ pub struct OpenStep {
 pub struct OpenPhase {
     position: usize,
     start_ns: i64,
-    watch: Watch,
+    watch: Option<Watch>,
 }
 
 /// A `tracing` span that has been entered.
@@ -212,19 +217,25 @@ impl Recorder {
 
     /// Begins a phase, if it is to be recorded.
     pub fn begin_phase(&self, name: &str) -> Option<OpenPhase> {
-        let position = self.while_recording(|state| {
+        let (position, is_due) = self.while_recording(|state| {
             let position = tally::phase_position(&mut state.totals.phases, name);
             state.open_phases.push(position);
-            position
+            state.memory_due_ns.resize(state.totals.phases.len(), i64::MIN);
+            let (due_ns, now_ns) = (&mut state.memory_due_ns[position], monotonic_ns());
+            let is_due = *due_ns <= now_ns;
+            if is_due {
+                *due_ns = now_ns + MEMORY_PERIOD_NS;
+            }
+            (position, is_due)
         })?;
-        let watch = Watch::start();
+        let watch = is_due.then(Watch::start);
         Some(OpenPhase { position, watch, start_ns: monotonic_ns() })
     }
 
     /// Ends a phase. `memory` replaces the figures of the process's own memory.
     pub fn end_phase(&self, open: OpenPhase, memory: Option<Memory>) {
         let end_ns = monotonic_ns();
-        let memory = memory.unwrap_or_else(|| open.watch.stop());
+        let memory = memory.or_else(|| open.watch.map(Watch::stop));
         let mut state = self.state.lock();
         if let Some(depth) = state.open_phases.iter().rposition(|&p| p == open.position) {
             state.open_phases.remove(depth);
@@ -232,7 +243,7 @@ impl Recorder {
         let Some(phase) = state.totals.phases.get_mut(open.position) else { return };
         phase.count += 1;
         phase.seconds += seconds(end_ns - open.start_ns);
-        if memory.peak_bytes >= phase.memory.peak_bytes {
+        if let Some(memory) = memory.filter(|new| new.peak_bytes >= phase.memory.peak_bytes) {
             phase.memory = memory;
         }
         let name = phase.name.clone();

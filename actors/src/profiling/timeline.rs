@@ -23,7 +23,7 @@ pub(super) enum What {
     },
     Phase {
         name: String,
-        memory: Memory,
+        memory: Option<Memory>,
     },
     /// `fields` is a JSON object.
     Span {
@@ -81,6 +81,7 @@ impl Event {
             What::Step { number } => {
                 slice("step", &format!("ProfilerStep#{number}"), format_args!("{{}}"))
             }
+            What::Phase { name, memory: None } => slice("phase", name, format_args!("{{}}")),
             What::Phase { name, memory } => {
                 slice("phase", name, format_args!("{}", serde_json::to_string(memory)?))
             }

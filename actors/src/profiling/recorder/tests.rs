@@ -84,6 +84,17 @@ fn calls_and_spans_belong_to_the_innermost_phase() {
 }
 
 #[test]
+fn a_phase_that_runs_often_has_its_memory_sampled() {
+    let (recorder, began) = (started(Settings::default()), Instant::now());
+    (0..1000).for_each(|_| recorder.end_phase(recorder.begin_phase("tiny").unwrap(), None));
+    let most = 1 + began.elapsed().as_nanos() as usize / MEMORY_PERIOD_NS as usize;
+    let is_read = |event: &&Event| matches!(event.what, What::Phase { memory: Some(_), .. });
+    assert!((1..=most).contains(&recorder.take_events().iter().filter(is_read).count()));
+    let phase = &recorder.totals(0, 0).phases[0];
+    assert!(phase.count == 1000 && phase.memory.peak_bytes > 0);
+}
+
+#[test]
 fn endless_names_share_one_entry() {
     let recorder = started(Settings::default());
     for index in 0..1000 {

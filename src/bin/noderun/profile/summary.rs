@@ -53,14 +53,18 @@ fn accusation(analysis: &Analysis, straggler: &Straggler) -> Vec<String> {
         Some(OUTSIDE_PHASES) => ", outside the marked phases".into(),
         Some(phase) => format!(", in {phase}"),
     };
+    let excess = match straggler.own_ns / straggler.peers_ns.max(1.0) {
+        ratio @ ..2.0 => format!("{} more", percent(ratio - 1.0)),
+        ratio => format!("{ratio:.1} times as long"),
+    };
     let mut sentences = vec![
         format!("Straggler: {}{place}.", rank.source.title()),
         format!(
-            "Its own work took {} per {period} against its peers' {} ({} more), and longer in {} \
+            "Its own work took {} per {period} against its peers' {} ({}), and longer in {} \
              of {} {period}s.",
             time(straggler.own_ns),
             time(straggler.peers_ns),
-            percent(straggler.own_ns / straggler.peers_ns.max(1.0) - 1.0),
+            excess,
             straggler.slow_steps,
             straggler.steps
         ),

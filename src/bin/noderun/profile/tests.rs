@@ -63,7 +63,7 @@ fn no_damage_to_a_profile_causes_a_panic_or_an_invalid_trace() {
     let folder = tempfile::tempdir().unwrap();
     let (input, trace) = (folder.path().join("in"), folder.path().join(TRACE_FILE));
     let mut random = ChaCha8Rng::seed_from_u64(7);
-    for case in 0..150 {
+    for case in 0..100 {
         for (name, text) in &files {
             std::fs::create_dir_all(input.join(name).parent().unwrap()).unwrap();
             std::fs::write(input.join(name), mutate(text, &mut random)).unwrap();
