@@ -1,16 +1,15 @@
 //! What the coordinator does: it screens applicants, weighs reports, and proposes rosters.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use noderun_transport::NodeId;
 
 use super::joining::duplicate;
 use super::message::{Applicant, Claim, Message, Outsiders, Report, Terms};
-use super::paxos::{self, Progress, Proposer};
+use super::paxos::Proposer;
 use super::seating::{Draft, ranks_missing};
-use super::{BEAT, Membership, Output, Waiting, lost};
+use super::{BEAT, Membership, Output, lost};
 use crate::units::show_duration;
 use crate::{Failure, Member, Roster, show_ranks};
 
@@ -22,18 +21,17 @@ const FIRST_NOTICE: Duration = Duration::from_secs(5);
 pub(super) struct Office {
     pub founder: Option<(u64, u64)>,
     /// Launchers, servers and direct ranks that wait for a place, and since when.
-    applicants: Waiting,
+    applicants: BTreeMap<NodeId, (Applicant, Duration)>,
     /// A scheduler has no terms of its own, and takes those of its first applicant.
     adopted_terms: Option<Terms>,
     /// Each launcher's latest word on its ranks that are not members.
     outsiders: BTreeMap<NodeId, Outsiders>,
-    proposer: Option<Proposer>,
+    pub proposer: Option<Proposer>,
     last_round: u64,
     /// What the job is waiting for, and since when.
     pub missing: Option<String>,
     waiting_since: Option<Duration>,
     notices: u32,
-    pub last_upstream: Option<NodeId>,
 }
 
 impl Office {
@@ -234,7 +232,7 @@ impl Membership {
     }
 
     /// The roster that this node would propose now.
-    fn draft(&self) -> Option<Draft<'_>> {
+    pub(super) fn draft(&self) -> Option<Draft<'_>> {
         let roster = self.roster.as_deref()?;
         let mut draft = Draft::new(roster);
         for report in self.trouble().filter(|report| !self.is_fatal(report)) {
@@ -332,68 +330,5 @@ impl Membership {
             self.outputs
                 .push(Output::Notice(format!("waiting for {}: {missing}", show_duration(waited))));
         }
-    }
-
-    /// Asks every voter that has not answered the current phase.
-    pub(super) fn canvass(&mut self) {
-        let (Some(roster), Some(proposer), false) =
-            (self.roster.clone(), &self.office.proposer, self.is_over())
-        else {
-            return;
-        };
-        let own = proposer.request_for(self.me.id);
-        for voter in roster.voters().filter(|voter| voter.id != self.me.id) {
-            let request = proposer.request_for(voter.id);
-            self.outputs.extend(
-                request.map(|request| Output::Send(voter.id, Message::Vote(roster.epoch, request))),
-            );
-        }
-        if let Some(answer) = own.and_then(|request| self.vote(request)) {
-            self.hear_vote(self.me.id, answer);
-        }
-    }
-
-    fn vote(&mut self, request: paxos::Message) -> Option<paxos::Message> {
-        match request {
-            paxos::Message::Prepare(ballot) => Some(self.acceptor.answer(ballot, None)),
-            paxos::Message::Accept(ballot, roster) => {
-                Some(self.acceptor.answer(ballot, Some(roster)))
-            }
-            _ => None,
-        }
-    }
-
-    pub(super) fn hear_vote(&mut self, from: NodeId, message: paxos::Message) {
-        let Some(roster) = self.roster.clone() else { return };
-        if matches!(message, paxos::Message::Prepare(_) | paxos::Message::Accept(..)) {
-            // Safety does not need this. It keeps a voter that alone has lost the coordinator
-            // from throwing the coordinator out.
-            if self.coordinator() == Some(from)
-                && let Some(answer) = self.vote(message)
-            {
-                self.send(from, Message::Vote(roster.epoch, answer));
-            }
-            return;
-        }
-        let Some(mut proposer) = self.office.proposer.take() else { return };
-        match proposer.hear(from, message, |answered| (self.quorum)(&roster, answered)) {
-            Progress::None => self.office.proposer = Some(proposer),
-            Progress::Promised => {
-                proposer.propose(|| Arc::new(self.draft().unwrap_or(Draft::new(&roster)).finish()));
-                self.office.proposer = Some(proposer);
-                self.canvass();
-            }
-            Progress::Chosen(next) => self.announce(next),
-        }
-    }
-
-    /// Tells the members of both epochs, so that those who were dropped hear of it too.
-    pub(super) fn announce(&mut self, next: Arc<Roster>) {
-        let direct =
-            self.members().chain(&next.members).filter(|member| member.launcher().is_none());
-        let others: BTreeSet<NodeId> =
-            direct.map(|member| member.id).filter(|&id| id != self.me.id).collect();
-        others.into_iter().for_each(|id| self.send(id, Message::Roster(next.clone())));
-        self.install(next);
     }
 }

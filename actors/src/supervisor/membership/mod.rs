@@ -7,14 +7,16 @@
 
 mod children;
 mod coordinator;
+mod heartbeats;
 mod joining;
 mod leaving;
 mod liveness;
 pub mod message;
 pub mod paxos;
 mod seating;
+mod voting;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,7 +28,6 @@ use self::joining::Application;
 use self::liveness::Liveness;
 use self::message::{Applicant, Beat, Message, Report};
 use self::paxos::Acceptor;
-use crate::units::show_duration;
 use crate::{Failure, Loss, Member, Roster, Settings};
 
 /// How often [`Membership::tick`] is due, and heartbeats with it.
@@ -107,6 +108,7 @@ pub struct Membership {
     quorum: Quorum,
     /// The upstream should hear from this node now, not at the next beat.
     has_news: bool,
+    last_upstream: Option<NodeId>,
     outputs: Vec<Output>,
 }
 
@@ -129,6 +131,7 @@ impl Membership {
             acceptor: Acceptor::default(),
             quorum: |roster, voters| roster.is_quorum(|id| voters.contains(&id)),
             has_news: false,
+            last_upstream: None,
             outputs: Vec::new(),
         };
         membership.reconsider();
@@ -283,69 +286,6 @@ impl Membership {
         }
     }
 
-    /// Returns whether the beat brought anything new.
-    fn hear_beat(&mut self, from: NodeId, beat: Beat) -> bool {
-        if !self.is_current(from, beat.epoch) {
-            return false;
-        }
-        if !beat.is_answer && !self.liveness.is_watched(from) {
-            self.send(from, Message::Beat(Beat { is_answer: true, ..self.beat_for(from) }));
-        }
-        if Some(from) == self.upstream() {
-            self.told = (beat.coordinator, beat.missing);
-        }
-        let mut changed =
-            self.note_done(beat.done) | self.office.note_outsiders(from, beat.outsiders);
-        if self.is_coordinator() || self.is_my_child(from) {
-            for report in beat.reports {
-                changed |= self.add_report(report);
-            }
-        }
-        changed
-    }
-
-    /// Whether `from` is a member in this node's epoch. If not, whichever is behind catches up.
-    fn is_current(&mut self, from: NodeId, epoch: u64) -> bool {
-        match &self.roster {
-            None => self.apply_to(from, None),
-            Some(roster) if epoch < roster.epoch => {
-                self.send(from, Message::Roster(roster.clone()))
-            }
-            Some(roster) if epoch > roster.epoch => {
-                self.send(from, Message::Beat(self.beat_for(from)))
-            }
-            Some(roster) => return roster.member(from).is_some(),
-        }
-        false
-    }
-
-    /// Says to `node` what this node's state calls for.
-    fn greet(&mut self, node: NodeId) {
-        if self.is_over() || self.member(node).is_none() {
-            return;
-        }
-        let message = match self.is_waiting_to_leave() {
-            true => Message::Leave(self.done.clone()),
-            false => Message::Beat(self.beat_for(node)),
-        };
-        self.send(node, message);
-    }
-
-    fn beat_for(&self, node: NodeId) -> Beat {
-        let mut beat = Beat {
-            epoch: self.roster.as_ref().map_or(0, |roster| roster.epoch),
-            done: self.done.clone(),
-            coordinator: self.coordinator(),
-            missing: self.missing(),
-            ..Beat::default()
-        };
-        if Some(node) == self.upstream() {
-            beat.reports = self.reports.iter().map(|(report, _)| report.clone()).collect();
-            beat.outsiders = self.children.outsiders.clone();
-        }
-        beat
-    }
-
     /// Draws the conclusions from whatever has changed.
     fn reconsider(&mut self) {
         if self.is_over() {
@@ -372,82 +312,6 @@ impl Membership {
             && let Some(upstream) = self.upstream()
         {
             self.greet(upstream);
-        }
-    }
-
-    fn update_watch(&mut self) {
-        let upstream_before = self.upstream();
-        let mut nodes: BTreeSet<NodeId> =
-            self.office.applicants().chain(self.children.joining()).collect();
-        nodes.extend(upstream_before.or(self.application.launcher()));
-        let watch_all = self.is_coordinator() || self.doubted_voter().is_some();
-        let is_neighbour = |member: &&Member| match member.launcher() {
-            Some(launcher) => launcher == self.me.id && !self.children.is_leaving(member.id),
-            None => watch_all && member.id != self.me.id,
-        };
-        nodes.extend(
-            self.members()
-                .filter(is_neighbour)
-                .filter(|member| !self.has_left(member))
-                .map(|member| member.id),
-        );
-        let fresh: Vec<NodeId> =
-            nodes.iter().copied().filter(|&node| !self.liveness.is_watched(node)).collect();
-        self.liveness.watch(nodes);
-        self.has_news |= self.upstream() != self.office.last_upstream;
-        self.office.last_upstream = self.upstream();
-        fresh.into_iter().for_each(|node| self.greet(node));
-    }
-
-    /// The voter that should coordinate, if this node has lost it.
-    fn doubted_voter(&self) -> Option<(&Member, Loss)> {
-        let lowest = self.roster.as_ref()?.voters().find(|voter| !self.has_left(voter))?;
-        Some((lowest, self.liveness.suspicion(lowest.id).filter(|_| !self.is_child())?))
-    }
-
-    /// Stops this node if it is on the wrong side of a failure.
-    fn review_neighbours(&mut self) {
-        let Some(roster) = self.roster.clone().filter(|_| matches!(self.phase, Phase::Active))
-        else {
-            return;
-        };
-        let launcher = self.upstream().filter(|_| self.is_child()).and_then(|id| roster.member(id));
-        let lost_launcher =
-            launcher.and_then(|launcher| Some((launcher, self.liveness.suspicion(launcher.id)?)));
-        if let Some((member, how)) =
-            lost_launcher.or(self.doubted_voter().filter(|_| !self.is_elastic()))
-        {
-            return self.end(lost(member, how), false);
-        }
-        let doubted: Vec<&Member> = roster
-            .voters()
-            .filter(|voter| self.has_left(voter) || self.liveness.suspicion(voter.id).is_some())
-            .collect();
-        let suspected = doubted.iter().any(|voter| !self.has_left(voter));
-        if !self.is_elastic() || self.is_child() || !suspected && self.reports.is_empty() {
-            self.troubled_since = None;
-            return;
-        }
-        let has_quorum = roster.is_quorum(|id| doubted.iter().all(|voter| voter.id != id));
-        let timeout = self.settings.silence_timeout();
-        // With a quorum in sight, the wait covers an election in which several voters are missed.
-        let patience = if has_quorum { 6 * timeout + 10 * VERDICT_PATIENCE } else { 2 * timeout };
-        let waited = self.liveness.now() - *self.troubled_since.get_or_insert(self.liveness.now());
-        if waited > patience {
-            let how = format!(
-                "could not be reached for {}, which leaves this side of the job without a majority; it stops so that two sides never both go on",
-                show_duration(waited)
-            );
-            let who = doubted.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
-            let who = if who.is_empty() { "the coordinator".into() } else { who };
-            let ranks = doubted.iter().flat_map(|voter| voter.ranks()).collect();
-            self.end(
-                Report {
-                    culprits: Vec::new(),
-                    failure: Failure::Lost { who, ranks, how: Loss::Other(how) },
-                },
-                false,
-            );
         }
     }
 
@@ -558,5 +422,3 @@ pub fn lost(member: &Member, how: Loss) -> Report {
     let failure = Failure::Lost { who: member.to_string(), ranks: member.ranks().collect(), how };
     Report { culprits: vec![member.id], failure }
 }
-
-type Waiting = BTreeMap<NodeId, (Applicant, Duration)>;
