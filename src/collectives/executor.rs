@@ -128,7 +128,9 @@ impl Executor {
             };
             pass.send(&lane.sends).map_err(Some).map_err(fault)?;
             pass.receive(&lane.receives).map_err(fault)?;
+            pass.flush().map_err(Some).map_err(fault)?;
             advanced |= pass.advanced;
+            state.waits_on_link |= state.unflushed;
             if state.out.finished_steps == lane.sends.len()
                 && state.incoming.finished_steps == lane.receives.len()
                 && !state.unflushed
@@ -167,7 +169,7 @@ struct Pass<'a, 'data, M: ?Sized> {
 
 impl<M: Memory + ?Sized> Pass<'_, '_, M> {
     /// The bytes that step `index` may do now; `None` if it must wait for an earlier step.
-    #[inline]
+    #[inline(always)]
     fn allowance(&self, index: usize) -> Option<usize> {
         let step = &self.plan.steps[index];
         let unfinished = step
@@ -220,11 +222,15 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
             }
             self.state.out.finished_steps += usize::from(self.cursors[index] == step.bytes.end);
         }
-        if self.state.unflushed {
-            self.state.unflushed = !self.link.flush()?;
-            self.state.waits_on_link |= self.state.unflushed;
-            // A flush makes room for a write that has just been refused.
-            self.advanced |= !self.state.unflushed;
+        self.flush()
+    }
+
+    #[inline]
+    fn flush(&mut self) -> io::Result<()> {
+        if self.state.unflushed && self.link.flush()? {
+            self.state.unflushed = false;
+            // That makes room for a write that has just been refused.
+            self.advanced = true;
         }
         Ok(())
     }
@@ -267,7 +273,11 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
         let expected = &self.header[self.header.len() - self.state.incoming.header_left..];
         let arrived = prefix(self.link.peek()?, expected.len());
         let count = arrived.len();
-        if *arrived != expected[..count] {
+        let matches = match <&Header>::try_from(arrived) {
+            Ok(whole) => whole == self.header,
+            Err(_) => arrived.iter().eq(&expected[..count]),
+        };
+        if !matches {
             return Err(None);
         }
         self.link.consume(count);

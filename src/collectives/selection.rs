@@ -29,12 +29,14 @@ pub enum Algorithm {
     TwoLevel,
     /// For all-reduce. The job's servers (`noderun serve`) do the sums.
     Servers,
+    /// For all-reduce and all-gather. Every rank sends to every other, in a single step.
+    Direct,
 }
 
-use Algorithm::{Auto, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
+use Algorithm::{Auto, Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
 
 impl Algorithm {
-    const NAMES: [(Self, &str); 7] = [
+    const NAMES: [(Self, &str); 8] = [
         (Auto, "auto"),
         (Ring, "ring"),
         (Tree, "tree"),
@@ -42,6 +44,7 @@ impl Algorithm {
         (HalvingDoubling, "halving-doubling"),
         (TwoLevel, "two-level"),
         (Servers, "servers"),
+        (Direct, "direct"),
     ];
 
     pub(crate) fn name(self) -> &'static str {
@@ -89,6 +92,10 @@ const NETWORK_WINDOW_BYTES: usize = 16 * MIB;
 type Rules = &'static [(usize, Algorithm)];
 const ANY: usize = usize::MAX;
 
+/// Up to this many ranks on one host, a tiny call's single step is worth its many messages.
+const FEW_RANKS: usize = 8;
+const TINY_BYTES: usize = 256;
+
 const PAIR_IN_MEMORY: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, Ring)];
 const ONE_HOST: Rules = &[(SMALL_BYTES, RecursiveDoubling), (ANY, HalvingDoubling)];
 const ONE_HOST_UNEVEN: Rules =
@@ -114,6 +121,7 @@ impl Layout {
         }
         let rules = match (self.hosts.len(), self.ranks) {
             (1, 2) => PAIR_IN_MEMORY,
+            (1, 3..=FEW_RANKS) if bytes <= TINY_BYTES => &[(ANY, Direct)],
             (1, ranks) if ranks.is_power_of_two() => ONE_HOST,
             (1, _) => ONE_HOST_UNEVEN,
             (hosts, ranks) if hosts < ranks => SHARED_HOSTS,
@@ -125,7 +133,7 @@ impl Layout {
     }
 
     pub fn all_gather(&self, asked: Algorithm, bytes: usize) -> Algorithm {
-        if matches!(asked, Ring | Tree | RecursiveDoubling) {
+        if matches!(asked, Ring | Tree | RecursiveDoubling | Direct) {
             asked
         } else {
             apply(ALL_GATHER, bytes)

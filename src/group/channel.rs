@@ -161,6 +161,10 @@ impl Drop for Channel {
 }
 
 impl Turn<'_> {
+    pub fn rank(&self) -> usize {
+        self.channel.me
+    }
+
     pub fn layout(&self) -> &Layout {
         &self.channel.layout
     }

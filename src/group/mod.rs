@@ -11,6 +11,7 @@ pub(crate) mod server;
 mod settle;
 mod values;
 mod watch;
+mod windows;
 
 use std::collections::HashMap;
 use std::fmt;

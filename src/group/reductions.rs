@@ -3,12 +3,13 @@
 use super::Group;
 use super::call::{Call, Kind};
 use super::channel::Turn;
+use super::windows::{Pieces, Windows};
 use crate::buffer::{Packed, elements, zeros};
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::DType;
 use crate::collectives::element::sealed::Typed;
 use crate::collectives::executor::{Data, Memory};
-use crate::collectives::kernels::{Kernel, Reduction};
+use crate::collectives::kernels::Reduction;
 use crate::collectives::schedule::Blocks;
 use crate::collectives::selection::SMALL_BYTES;
 use crate::{Algorithm, Buffer, BufferMut, Error, Op, Result};
@@ -190,107 +191,4 @@ impl Group {
 pub(super) fn only_name(tensors: &[String]) -> Option<&str> {
     let [tensor] = tensors else { return None };
     tensor.rsplit_once(" [").map(|(name, _)| name)
-}
-
-/// A reduction done a window at a time, which keeps it in cache and bounds its scratch memory.
-struct Windows {
-    dtype: DType,
-    reduction: Reduction,
-    len: usize,
-    algorithm: Algorithm,
-    keeps_result: bool,
-}
-
-impl Windows {
-    #[inline]
-    fn run<M: Memory + ?Sized>(
-        &self,
-        turn: &mut Turn,
-        memory: &mut M,
-        request: impl Fn(usize) -> Request,
-    ) -> Result<()> {
-        let Reduction { wire, combine, convert, finish } = self.reduction;
-        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), turn.layout().ranks);
-        let window = turn.layout().window_bytes(self.algorithm) >> unit.trailing_zeros();
-        let copy: Kernel = |target, source| target.copy_from_slice(source);
-        let staged = convert.or((!self.keeps_result).then_some((copy, copy)));
-        let mut start = 0;
-        loop {
-            let len = window.min(self.len - start);
-            let own = start * own_unit..(start + len) * own_unit;
-            if let Some((widen, narrow)) = staged {
-                let mut staging = std::mem::take(&mut turn.state.staging);
-                staging.resize(staging.len().max((len * unit).div_ceil(size_of::<u128>())), 0);
-                let buffer = &mut bytemuck::cast_slice_mut(&mut staging)[..len * unit];
-                let wide = |at: usize, piece: &[u8]| {
-                    at / own_unit * unit..(at + piece.len()) / own_unit * unit
-                };
-                each_piece(memory, own.clone(), |at, piece| {
-                    widen(&mut buffer[wide(at, piece)], piece)
-                });
-                turn.run(
-                    &request(len),
-                    unit,
-                    Data { input: &[], buffer, base: 0, combine: Some(combine) },
-                )?;
-                if self.keeps_result {
-                    finish.inspect(|finish| finish(buffer, ranks));
-                    each_piece(memory, own, |at, piece| narrow(piece, &buffer[wide(at, piece)]));
-                }
-                turn.state.staging = staging;
-            } else {
-                turn.run(
-                    &request(len),
-                    unit,
-                    Data { input: &[], buffer: memory, base: own.start, combine: Some(combine) },
-                )?;
-                finish.inspect(|finish| each_piece(memory, own, |_, piece| finish(piece, ranks)));
-            }
-            start += len;
-            if start == self.len {
-                return Ok(());
-            }
-        }
-    }
-}
-
-/// Calls `visit` with each piece of `range`, and its offset within the range.
-fn each_piece<M: Memory + ?Sized>(
-    memory: &mut M,
-    range: std::ops::Range<usize>,
-    mut visit: impl FnMut(usize, &mut [u8]),
-) {
-    let mut at = 0;
-    while at < range.len() {
-        let piece = memory.piece_from(range.start + at);
-        let length = piece.len().min(range.len() - at);
-        visit(at, &mut piece[..length]);
-        at += length;
-    }
-}
-
-/// Many tensors as one buffer, without a copy.
-struct Pieces<'a> {
-    /// Each with the offset of its end.
-    pieces: Vec<(usize, &'a mut [u8])>,
-}
-
-impl<'a> Pieces<'a> {
-    fn new(tensors: impl Iterator<Item = &'a mut [u8]>) -> Self {
-        let mut end = 0;
-        let with_end = |piece: &'a mut [u8]| {
-            end += piece.len();
-            (end, piece)
-        };
-        Self { pieces: tensors.map(with_end).collect() }
-    }
-}
-
-impl Memory for Pieces<'_> {
-    fn piece_from(&mut self, offset: usize) -> &mut [u8] {
-        let index = self.pieces.partition_point(|&(end, _)| end <= offset);
-        let (end, piece) = &mut self.pieces[index];
-        let start = *end - piece.len();
-        &mut piece[offset - start..]
-    }
 }

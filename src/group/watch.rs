@@ -13,8 +13,9 @@ use super::channel::Channel;
 use crate::collectives::executor::Fault;
 use crate::{Error, Result};
 
-/// Passes without a system call, where each rank has a CPU: a few microseconds' worth.
-const SPINS: u32 = 256;
+/// Passes over shared memory before the first yield, where each rank has a CPU: a few
+/// microseconds' worth. A pass over sockets makes system calls anyway, so it yields at once.
+const SPINS: u32 = 64;
 /// Waking a sleeper takes tens of microseconds, so a short wait is cheaper awake.
 const STAY_AWAKE: Duration = Duration::from_micros(1500);
 /// Where ranks share CPUs, one that stays awake takes time from the rest.
@@ -78,7 +79,8 @@ impl<'a> Watch<'a> {
     ) -> Option<Result<Duration>> {
         let epoch = &self.channel.epoch;
         self.spins = self.spins.saturating_add(1);
-        if self.spins <= SPINS && !epoch.is_crowded && !self.is_timed {
+        let is_in_memory = self.channel.layout.hosts.len() == 1;
+        if self.spins <= SPINS && is_in_memory && !epoch.is_crowded && !self.is_timed {
             std::hint::spin_loop();
             return None;
         }

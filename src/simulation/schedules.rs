@@ -174,7 +174,7 @@ impl Job {
             buffer[blocks.one(me)].copy_from_slice(&block(me));
             (block(me), buffer)
         };
-        for algorithm in [Ring, Tree, RecursiveDoubling] {
+        for algorithm in [Ring, Tree, RecursiveDoubling, Algorithm::Direct] {
             self.check(&Request::AllGather { algorithm, blocks: blocks.clone() }, only_own, |_| {
                 Some(all.clone())
             });

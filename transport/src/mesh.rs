@@ -96,7 +96,7 @@ impl Mesh {
         self.block_on(peer, deadline, |link| {
             let count = if bytes.is_empty() { 0 } else { link.write(bytes)? };
             bytes = &bytes[count..];
-            Ok((count > 0, link.flush()? && bytes.is_empty()))
+            Ok((count > 0, (link.flush()? || link.flush()?) && bytes.is_empty()))
         })
     }
 

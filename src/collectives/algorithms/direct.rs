@@ -3,8 +3,15 @@
 //! One step, no scratch memory and no byte sent twice, at the price of a link to every peer. The
 //! caller copies the block that stays where it is.
 
-use crate::collectives::schedule::Action::{Receive, Reduce, SendInput};
+use crate::collectives::schedule::Action::{Receive, Reduce, Send, SendInput};
 use crate::collectives::schedule::{Blocks, Team};
+
+pub(crate) fn all_gather(team: &mut Team, blocks: &Blocks) {
+    for peer in team.others() {
+        team.push(Send, peer, blocks.one(team.me));
+        team.push(Receive, peer, blocks.one(peer));
+    }
+}
 
 pub(crate) fn gather(team: &mut Team, blocks: &Blocks, root: usize) {
     if team.me == root {

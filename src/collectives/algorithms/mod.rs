@@ -65,7 +65,9 @@ impl Request {
     }
 
     fn write(&self, layout: &Layout, position: usize, schedule: &mut Schedule) -> Option<()> {
-        use Algorithm::{HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
+        use Algorithm::{
+            Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
+        };
 
         let servers =
             if let Self::AllReduce { algorithm: Servers, .. } = self { layout.servers } else { 0 };
@@ -100,6 +102,9 @@ impl Request {
                     }
                     Self::AllGather { algorithm: Tree, ref blocks } => {
                         tree::all_gather(team, blocks)
+                    }
+                    Self::AllGather { algorithm: Direct, ref blocks } => {
+                        direct::all_gather(team, blocks)
                     }
                     Self::AllGather { ref blocks, .. } => doubling::all_gather(team, blocks),
                     Self::Gather { ref blocks, root } => direct::gather(team, blocks, root),

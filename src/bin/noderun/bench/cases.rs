@@ -49,12 +49,14 @@ numbers!(f64, f32, i64, i32, u64, u32, u8; f16, bf16);
 
 impl Collective {
     pub fn algorithms(self) -> &'static [Algorithm] {
-        use Algorithm::{HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel};
+        use Algorithm::{
+            Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
+        };
         match self {
             AllReduce | Barrier => {
-                &[Ring, Tree, RecursiveDoubling, HalvingDoubling, TwoLevel, Servers]
+                &[Ring, Tree, RecursiveDoubling, HalvingDoubling, TwoLevel, Servers, Direct]
             }
-            AllGather => &[Ring, Tree, RecursiveDoubling],
+            AllGather => &[Ring, Tree, RecursiveDoubling, Direct],
             Broadcast | Reduce => &[Ring, Tree],
             ReduceScatter | AllToAll | Gather | Scatter | SendReceive => &[],
         }

@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = DType::F32)]
     dtype: DType,
 
-    /// auto, ring, tree, recursive-doubling, halving-doubling, two-level or servers
+    /// auto, ring, tree, recursive-doubling, halving-doubling, two-level, servers or direct
     #[arg(long, default_value_t)]
     algorithm: Algorithm,
 

@@ -73,8 +73,7 @@ impl Link for ShmLink {
     }
 
     fn flush(&mut self) -> io::Result<bool> {
-        self.writer.publish(|| self.peer_bell.ring());
-        Ok(true)
+        Ok(self.writer.flush(|| self.peer_bell.ring()))
     }
 
     fn peek(&mut self) -> io::Result<&[u8]> {

@@ -8,15 +8,12 @@
 //! - a stamp is stored with `Release` and loaded with `Acquire`, which publishes its record;
 //! - so is the count of records consumed, which hands their memory back;
 //! - a sleeper sets its flag and looks again, a waker makes its change and looks at the flag, and
-//!   each has a `SeqCst` fence in between. So at least one of the two sees the other.
+//!   each has a `SeqCst` fence in between. So at least one of the two sees the other. A writer puts
+//!   its fence off until it flushes, which it does before it sleeps or ends a call.
 
 use std::io;
 use std::ops::Range;
-#[cfg(not(all(test, loom)))]
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-
-#[cfg(all(test, loom))]
-use loom::sync::atomic::{AtomicU64, Ordering, fence};
 
 use crate::link::closed;
 
@@ -73,7 +70,6 @@ pub(super) trait Memory {
 }
 
 fn wake_if_asleep(flag: &Lone, ring: impl FnOnce()) {
-    fence(Ordering::SeqCst);
     if flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0 {
         ring();
     }
@@ -97,6 +93,7 @@ pub(super) struct Writer<M> {
     inline_len: usize,
     bulk_len: usize,
     stuck: bool,
+    owes_fence: bool,
 }
 
 impl<M: Memory> Writer<M> {
@@ -113,9 +110,11 @@ impl<M: Memory> Writer<M> {
             inline_len: 0,
             bulk_len: 0,
             stuck: false,
+            owes_fence: false,
         }
     }
 
+    #[inline]
     pub fn write(&mut self, bytes: &[u8], ring: impl FnOnce()) -> io::Result<usize> {
         let inline = self.bulk_len == 0 && self.inline_len + bytes.len() <= INLINE_BYTES;
         let at = self.memory.offset(self.position) + self.bulk_len;
@@ -170,7 +169,8 @@ impl<M: Memory> Writer<M> {
     }
 
     /// Closes the open record, if it holds anything.
-    pub fn publish(&mut self, ring: impl FnOnce()) {
+    #[inline]
+    fn publish(&mut self, ring: impl FnOnce()) {
         if self.inline_len + self.bulk_len == 0 {
             return;
         }
@@ -185,7 +185,28 @@ impl<M: Memory> Writer<M> {
         self.published += 1;
         self.position += self.bulk_len.next_multiple_of(LINE_BYTES) as u64;
         (self.inline_len, self.bulk_len) = (0, 0);
+        // A fence here would wait for the cell's cache line, so it is left to `flush`.
+        self.owes_fence = true;
         wake_if_asleep(&self.memory.control().reader_asleep, ring);
+    }
+
+    /// Publishes what is written, or else makes sure that the reader hears of what was published.
+    /// Returns whether both are done. The caller has other work to do between the two.
+    #[inline]
+    pub fn flush(&mut self, ring: impl FnOnce()) -> bool {
+        if self.inline_len + self.bulk_len > 0 {
+            self.publish(ring);
+            return false;
+        }
+        if std::mem::take(&mut self.owes_fence) {
+            fence(Ordering::SeqCst);
+            wake_if_asleep(&self.memory.control().reader_asleep, ring);
+            // Takes the next cell's cache line now, while the caller waits for its peer anyway.
+            if self.published - self.consumed < self.starts.len() as u64 {
+                self.memory.cell(self.published).inline[0].store(0, Ordering::Relaxed);
+            }
+        }
+        true
     }
 
     /// `true` if the reader will ring when there is room, or no room is wanted.
@@ -229,6 +250,7 @@ impl<M: Memory> Reader<M> {
         }
     }
 
+    #[inline]
     pub fn peek(&mut self) -> io::Result<&[u8]> {
         if self.inline_left.is_empty() && self.bulk_left.is_empty() {
             // In this order: whatever was published before the close is then seen.
@@ -254,6 +276,7 @@ impl<M: Memory> Reader<M> {
         ((stamp >> 32) as u32 == (self.consumed + 1) as u32).then_some(stamp)
     }
 
+    #[inline]
     fn open_record(&mut self, stamp: u64) -> io::Result<()> {
         let (inline_len, bulk_len) = ((stamp >> 24) as u8 as usize, stamp as usize & 0xff_ffff);
         let at = self.memory.offset(self.position);
@@ -269,6 +292,7 @@ impl<M: Memory> Reader<M> {
         Ok(())
     }
 
+    #[inline]
     pub fn consume(&mut self, count: usize, ring: impl FnOnce()) {
         let left =
             if self.inline_left.is_empty() { &mut self.bulk_left } else { &mut self.inline_left };
@@ -277,6 +301,7 @@ impl<M: Memory> Reader<M> {
             self.consumed += 1;
             let control = self.memory.control();
             control.consumed.0.store(self.consumed, Ordering::Release);
+            fence(Ordering::SeqCst);
             wake_if_asleep(&control.writer_asleep, ring);
         }
     }

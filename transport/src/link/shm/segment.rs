@@ -52,7 +52,8 @@ impl Segment {
                 "the peer's shared memory is unsealed or of a wrong size",
             ));
         }
-        Ok(Self { map: Arc::new(MmapOptions::new().map_raw(file)?), ring_bytes })
+        // Populated, or each of a link's first few hundred calls would take a page fault.
+        Ok(Self { map: Arc::new(MmapOptions::new().populate().map_raw(file)?), ring_bytes })
     }
 
     pub fn ring_bytes(&self) -> usize {
