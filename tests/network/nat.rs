@@ -3,7 +3,8 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use noderun::{Algorithm, Group, Op, Result};
+use nix::sys::signal::Signal;
+use noderun::{Algorithm, Error, Group, Op, Result};
 use serde_json::Value;
 
 use crate::far::{Sites, member};
@@ -105,6 +106,32 @@ fn three_silos_train_the_model_of_one_machine_through_a_blackout_and_new_ports()
     let expected = digest(&alone.wait().succeeds());
     assert!(expected.is_string());
     assert_eq!(digest(&all_succeed(launchers, hub)[0]), expected);
+}
+
+#[test]
+#[ignore = "needs root and python3"]
+fn an_elastic_job_goes_on_without_a_site_and_stops_without_its_relay() {
+    let program = rank::program(|node| {
+        let mut world = node.world();
+        loop {
+            match checked_sum(&world, 10) {
+                Ok(()) => println!("summed over {}", world.size()),
+                Err(Error::Regroup { .. }) => world = node.regroup()?,
+                Err(error) => return Err(error),
+            }
+        }
+    });
+    let sites = Sites::up(3);
+    let hub = member(sites.hub(), "serve scheduler").spawn();
+    let launchers = sites.launchers("--min-world-size 2");
+    let mut launchers: Vec<_> = launchers.map(|launcher| launcher.args(&program).spawn()).collect();
+    launchers[1].await_stdout("summed over 3");
+    launchers.remove(0).signal(Signal::SIGKILL);
+    launchers[0].await_stdout("summed over 2");
+    hub.signal(Signal::SIGKILL);
+    for launcher in launchers {
+        launcher.wait().exits(1).stderr_has("the scheduler on host0").leaves_nothing();
+    }
 }
 
 #[test]
