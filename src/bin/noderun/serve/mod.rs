@@ -18,9 +18,7 @@ const EXAMPLES: &str = "Examples:
   noderun serve server --rendezvous node0:29400                 for launchers with --servers N";
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-// The launchers decide these. They are accepted so that one list of options serves all.
-#[command(mut_arg("servers", hide), mut_arg("scheduler", hide), mut_arg("min_world_size", hide))]
+#[command(after_help = EXAMPLES, mut_args = hide_what_launchers_decide)]
 pub struct Args {
     /// What this process is to the job [default: as the DMLC_* variables say]
     #[arg(requires = "rendezvous")]
@@ -39,8 +37,10 @@ pub struct Args {
     settings: SettingOptions,
 }
 
-fn hide(option: clap::Arg) -> clap::Arg {
-    option.hide(true)
+/// These are accepted all the same, so that one list of options serves every member.
+fn hide_what_launchers_decide(option: clap::Arg) -> clap::Arg {
+    let is_theirs = ["servers", "scheduler", "min_world_size"].contains(&option.get_id().as_str());
+    option.hide(is_theirs)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
