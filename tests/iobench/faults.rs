@@ -136,6 +136,27 @@ fn file_systems_that_ignore_or_refuse_direct_io_are_labelled_cached() {
 }
 
 #[test]
+#[ignore = "needs root, loop devices and mkfs.ext4"]
+fn the_probe_finds_a_drives_alignment_and_a_cache_that_hides_behind_direct_io() {
+    let site = Site::new("{}");
+    File::create(site.path("image")).unwrap().set_len(64 << 20).unwrap();
+    let on = |device_options: &str, mount_options: &str| {
+        // A device that is detached while mounted goes when its mount namespace does.
+        let script = format!(
+            r#"device=$(losetup --find --show {device_options} image); mkfs.ext4 -qF "$device" >&2
+               mount -o {mount_options} "$device" drive; losetup --detach "$device"; exec "$@""#
+        );
+        site.sweep("--io_size 1M").under(["unshare", "--mount", "sh", "-ec", &script, "sh"])
+    };
+    let drive = "--direct-io=on --sector-size 4096";
+    assert_eq!(on(drive, "defaults").arg("--json").run().succeeds().json()[0]["direct"], true);
+    assert_labelled_cached(&site, on(drive, "data=journal"), "accepts direct I/O but uses");
+    assert_labelled_cached(&site, on("--direct-io=off", "defaults"), "the loop device");
+    site.write("space.json", r#"{"block_size": [512]}"#);
+    on(drive, "defaults").run().exits(2).stderr_has("a multiple of 4096 bytes");
+}
+
+#[test]
 #[ignore = "needs root, to mount"]
 fn space_is_checked_first_and_a_disk_that_fills_later_stops_the_sweep() {
     let site = Site::new(r#"{"threads": [2], "block_size": ["64K"], "queue_depth": [1, 2, 3, 4]}"#);
