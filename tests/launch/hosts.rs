@@ -68,6 +68,26 @@ fn an_elastic_job_outlives_a_host_that_is_told_to_stop() {
     third.wait().succeeds();
 }
 
+#[test]
+fn an_elastic_job_takes_a_host_back_and_a_new_one_in() {
+    let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+    let script = "echo rank $RANK; while [ ! -e go ]; do sleep 0.05; done";
+    let start = |index| {
+        on_loopback(port, index, 2, "--min-world-size 1", script).dir(folder.path()).spawn()
+    };
+    let (first, second) = (start(0), start(1));
+    second.await_stdout("rank 1");
+    second.signal(Signal::SIGKILL);
+    second.wait().leaves_nothing();
+    let (back, new) = (start(1), start(2));
+    back.await_stdout("rank 1");
+    new.await_stdout("rank 2");
+    std::fs::write(folder.path().join("go"), "").unwrap();
+    for launcher in [first, back, new] {
+        launcher.wait().succeeds();
+    }
+}
+
 /// Regroups until a barrier passes among `size` ranks.
 fn meet(node: &Node, size: usize) -> noderun::Result<()> {
     let mut world = node.world();

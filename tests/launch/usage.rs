@@ -42,7 +42,10 @@ fn a_program_that_cannot_run_is_named_with_the_remedy() {
     let folder = tempfile::tempdir().unwrap();
     script(folder.path(), "here", "true");
     std::fs::write(folder.path().join("plain"), "").unwrap();
+    let crlf = script(folder.path(), "crlf", "true");
+    std::fs::write(crlf, "#!/bin/sh\r\ntrue\r\n").unwrap();
     for (program, reason) in [
+        ("./crlf", r#"asks for "/bin/sh\r""#),
         ("", "name a program"),
         ("fedvag", "no built-in command"),
         ("-- fedavg", "no program on PATH"),

@@ -65,6 +65,7 @@ pub enum Tool {
     /// Set fedavg runs side by side
     Compare(compare::Args),
     /// Show what every rank of a running job is doing
+    #[command(after_help = "Example:\n  noderun status --rendezvous node0:29400")]
     Status(status::Args),
     /// Be a job's meeting point or summing server
     Serve(serve::Args),

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use noderun_actors::worker::Desk;
 use noderun_actors::worker::children::{Children, Console, Ended, Signal, Wake};
-use noderun_actors::{Config, Event, Exit, ExitStatus, Failure, Roster, System};
+use noderun_actors::{Config, Event, Failure, Roster, System};
 
 use super::ranks::Ranks;
 use super::recovery::Recovery;
@@ -18,8 +18,6 @@ use crate::profile::Courier;
 /// After a failure, ranks that embed noderun get an error from their call. They have this long to
 /// act on it before a signal comes.
 const TIME_TO_REACT: Duration = Duration::from_secs(1);
-/// What a shell exits with when it cannot run a program.
-const CANNOT_RUN: i32 = 127;
 
 pub enum Message {
     /// From the node of the attempt with this number.
@@ -175,13 +173,11 @@ impl<'a> Attempt<'a> {
             Ok(self.children.spawn(spec)?)
         });
         if let Err(error) = started {
-            let last_lines = vec![format!("cannot start {}: {error:#}", self.setup.program)];
-            self.has_reported |= !self.is_elastic();
-            self.system.rank_exited(
-                rank,
-                Exit { pid: 0, status: ExitStatus::Code(CANNOT_RUN), last_lines },
-                false,
-            );
+            let (host, program) = (host_name(), &self.setup.program);
+            self.has_reported = true;
+            self.system.fail(Failure::Aborted(format!(
+                "{host} cannot start rank {rank} ({program}): {error:#}"
+            )));
         }
     }
 

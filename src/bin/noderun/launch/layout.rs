@@ -64,7 +64,7 @@ impl Layout {
         }
         if assignment.is_none() {
             layout.find_rendezvous(options, variables, settings, is_nested)?;
-            layout.find_node_rank(options, variables)?;
+            layout.find_node_rank(options, variables, settings)?;
         }
         let chosen = options.job_id.as_deref().or(variables.get(environment::JOB_ID));
         layout.job_name = environment::job_name(chosen, layout.outer.as_ref());
@@ -148,7 +148,12 @@ impl Layout {
         Ok(())
     }
 
-    fn find_node_rank(&mut self, options: &Options, variables: &Variables) -> Result<()> {
+    fn find_node_rank(
+        &mut self,
+        options: &Options,
+        variables: &Variables,
+        settings: &Settings,
+    ) -> Result<()> {
         let nnodes = self.nnodes;
         if self.node_rank.is_none() {
             // Kubernetes numbers the pods of an indexed Job.
@@ -156,7 +161,8 @@ impl Layout {
                 if nnodes == 1 { Some(0) } else { variables.number("JOB_COMPLETION_INDEX")? };
         }
         match self.node_rank {
-            Some(rank) if rank >= nnodes => {
+            // An elastic job takes further hosts once it runs.
+            Some(rank) if rank >= nnodes && settings.min_world_size.is_none() => {
                 bail!("the node rank is {rank}, but --nnodes is {nnodes}; hosts count from 0")
             }
             None if options.rdzv_backend != Some(Backend::C10d) => bail!(

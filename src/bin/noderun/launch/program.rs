@@ -42,7 +42,14 @@ impl Program {
         let name = Path::new(&words[0]);
         let is_script = name.extension().is_some_and(|ending| ending == "py") && !options.no_python;
         if !options.module && !is_script {
-            return executable(name, path).map(|_| Self { words: words.to_vec() });
+            if let Some(interpreter) = interpreter(&executable(name, path)?) {
+                let script = name.display();
+                ensure!(
+                    interpreter.exists(),
+                    "{script} asks for {interpreter:?} in its first line, and there is none"
+                );
+            }
+            return Ok(Self { words: words.to_vec() });
         }
         ensure!(options.module || name.is_file(), "there is no file {}", name.display());
         let python = match std::env::var_os("PYTHON_EXEC") {
@@ -64,11 +71,7 @@ impl Program {
         let mut words = vec!["gdb", "-batch"];
         words.extend(GDB_SCRIPT.into_iter().flat_map(|line| ["-ex", line]));
         words.push("--args");
-        let mut start = [0; 2];
-        let file = executable(self.words[0].as_ref(), path)?;
-        if std::fs::File::open(file).and_then(|mut file| file.read(&mut start)).is_ok()
-            && start == *b"#!"
-        {
+        if interpreter(&executable(self.words[0].as_ref(), path)?).is_some() {
             // gdb cannot load a script, but it follows an exec.
             words.extend(["/bin/sh", "-c", r#"exec "$0" "$@""#]);
         }
@@ -86,6 +89,15 @@ impl std::fmt::Display for Program {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str(&quoted(&self.words))
     }
+}
+
+/// What runs `file`, if it is a script. The kernel takes a `\r` for part of the name, and so does this.
+fn interpreter(file: &Path) -> Option<PathBuf> {
+    let mut start = Vec::new();
+    std::fs::File::open(file).ok()?.take(256).read_to_end(&mut start).ok()?;
+    let line = start.strip_prefix(b"#!")?.split(|&byte| byte == b'\n').next()?;
+    let name = line.split(|byte| b" \t".contains(byte)).find(|word| !word.is_empty())?;
+    Some(OsStr::from_bytes(name).into())
 }
 
 /// Words as one would type them into a shell.
