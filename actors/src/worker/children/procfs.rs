@@ -102,6 +102,7 @@ mod tests {
         let line = "7 (a) R 1 (b) S 42 7 7 0 -1 4194304 90 0 0 0 30 12 0 0 20 0 1 0 5";
         let expected = Stat { state: 'S', parent: Pid::from_raw(42), cpu_ticks: 42 };
         assert_eq!(Stat::parse(line), Some(expected));
-        assert!((0..50).all(|length| Stat::parse(&line[..length]).is_none()));
+        let last_needed = line.find("12").unwrap();
+        assert!((0..=last_needed).all(|length| Stat::parse(&line[..length]).is_none()));
     }
 }
