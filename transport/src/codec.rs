@@ -41,15 +41,22 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, Error> {
     bincode::serde::encode_to_vec(value, standard()).map_err(malformed)
 }
 
-/// Decodes exactly one value. No length in `bytes` can make it allocate more than a small
-/// multiple of their number.
+/// Decodes exactly one value. What a false length in `bytes` can make it allocate is bounded by
+/// their number.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
-    // The borrowing decoder checks each string's length against the input before it allocates.
-    let mut reader = bincode::serde::BorrowedSerdeDecoder::from_slice(bytes, standard(), ());
-    let value = T::deserialize(reader.as_deserializer()).map_err(malformed)?;
-    match <u8 as serde::Deserialize>::deserialize(reader.as_deserializer()) {
-        Ok(_) => Err(malformed("bytes are left over after the value")),
-        Err(_) => Ok(value),
+    // bincode's limit is a constant, and counts decoded widths: up to 16 for each byte.
+    match bytes.len() {
+        ..0x1_0000 => decode_within::<T, { 16 << 16 }>(bytes),
+        0x1_0000..0x80_0000 => decode_within::<T, { 16 << 23 }>(bytes),
+        _ => decode_within::<T, { u32::MAX as usize }>(bytes),
+    }
+}
+
+fn decode_within<T: DeserializeOwned, const LIMIT: usize>(bytes: &[u8]) -> Result<T, Error> {
+    let config = standard().with_limit::<LIMIT>();
+    match bincode::serde::decode_from_slice(bytes, config).map_err(malformed)? {
+        (value, used) if used == bytes.len() => Ok(value),
+        _ => Err(malformed("bytes are left over after the value")),
     }
 }
 
