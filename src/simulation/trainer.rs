@@ -97,7 +97,7 @@ impl Trainer {
         let is_shared = round > 0 && states.clone().all(|state| state == latest);
         let result = call.entries.iter().fold(result, |result, entry| mix(result, entry[3]));
         self.state =
-            [round + 1, if round == 0 { mix(call.id.group, call.id.epoch) } else { run }, result];
+            [round + 1, if round == 0 { call.id.group << 32 | call.id.epoch } else { run }, result];
         call.begin(self.state);
         Ok(is_shared.then_some(latest))
     }
