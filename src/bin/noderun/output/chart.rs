@@ -11,7 +11,6 @@ pub struct Axis {
     pub ticks: Vec<Tick>,
     /// The values at both ends, or their logarithms.
     span: (f64, f64),
-    logarithmic: bool,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -31,16 +30,6 @@ impl Axis {
         Self::stepped(extent(values), 1.0, start, end)
     }
 
-    /// Covers the positive `values`, from one power of ten to another.
-    pub fn logarithmic(values: impl IntoIterator<Item = f64>, start: f64, end: f64) -> Self {
-        let (low, high) = extent(values.into_iter().map(f64::log10));
-        let span = (low.floor(), high.ceil());
-        let mut axis = Self { start, end, ticks: Vec::new(), span, logarithmic: true };
-        let powers = (span.0 as i32..=span.1 as i32).step_by((span.1 - span.0) as usize / 8 + 1);
-        axis.ticks = powers.map(|power| axis.tick(10f64.powi(power), power.into())).collect();
-        axis
-    }
-
     fn stepped((low, high): (f64, f64), least_step: f64, start: f64, end: f64) -> Self {
         let rough = ((high - low) / 6.0).max(least_step);
         let decade = 10f64.powf(rough.log10().floor());
@@ -48,7 +37,7 @@ impl Axis {
             decade * [1.0, 2.0, 5.0].into_iter().find(|m| m * decade >= rough).unwrap_or(10.0);
         let (first, last) = ((low / step + 1e-9).floor(), (high / step - 1e-9).ceil());
         let span = (first * step, last * step);
-        let mut axis = Self { start, end, ticks: Vec::new(), span, logarithmic: false };
+        let mut axis = Self { start, end, ticks: Vec::new(), span };
         let values = (first as i64..=last as i64).map(|count| count as f64 * step);
         axis.ticks = values.map(|value| axis.tick(value, step.log10())).collect();
         axis
@@ -66,7 +55,6 @@ impl Axis {
 
     /// The pixel of `value`, to a tenth. A value beyond the axis lands on its end.
     pub fn at(&self, value: f64) -> f64 {
-        let value = if self.logarithmic { value.log10() } else { value };
         let share = ((value - self.span.0) / (self.span.1 - self.span.0)).clamp(0.0, 1.0);
         let share = if share.is_nan() { 0.0 } else { share };
         ((self.start + share * (self.end - self.start)) * 10.0).round() / 10.0
@@ -120,10 +108,6 @@ mod tests {
         assert_eq!(labels(&y), ["0.0", "0.2", "0.4", "0.6", "0.8", "1.0"]);
         assert_eq!(y.at(0.25), 150.0);
         assert_eq!(labels(&Axis::whole([1.0, 3.0], 0.0, 1.0)), ["1", "2", "3"]);
-        assert_eq!(
-            labels(&Axis::logarithmic([0.0, 0.2, 30.0], 0.0, 1.0)),
-            ["0.1", "1", "10", "100"]
-        );
     }
 
     #[test]

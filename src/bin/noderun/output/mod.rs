@@ -1,7 +1,5 @@
 //! What the program shows and writes: results on stdout, progress on stderr, files in the run folder.
 
-#![allow(dead_code, unused_imports)] // Until every job has landed.
-
 pub mod chart;
 mod page;
 pub mod progress;

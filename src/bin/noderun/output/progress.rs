@@ -36,10 +36,6 @@ impl Progress {
         self.0.set_position(done);
         self.0.set_message(printable(message).into_owned());
     }
-
-    pub fn set_total(&self, total: u64) {
-        self.0.set_length(total);
-    }
 }
 
 impl Drop for Progress {
