@@ -1,5 +1,6 @@
 //! Options and data, turned into clients and rounds.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -84,8 +85,7 @@ impl Experiment {
                 let bound = |part| (tests * part / parts) as u32;
                 Ok(self.test(network, &Vec::from_iter(bound(part)..bound(part + 1))))
             })
-            .evaluate_every(options.evaluate_every)
-            .stop_when(|round| self.reaches_target(round));
+            .evaluate_every(options.evaluate_every);
         for (name, value) in &self.settings {
             if !FREE_SETTINGS.contains(&name.as_str()) {
                 rounds = rounds.setting(name, value);
@@ -123,9 +123,20 @@ impl Experiment {
         Metrics::new(samples.len()).total("accuracy", right).total("loss", loss)
     }
 
-    pub fn reaches_target(&self, round: &Round) -> bool {
+    /// Whether this round is the last, by its number or by reaching the target.
+    pub fn ends_with(&self, round: &Round) -> bool {
         let accuracy = round.evaluation.as_ref().and_then(|metrics| metrics.get("accuracy"));
-        accuracy.zip(self.options.target_accuracy).is_some_and(|(got, target)| got >= target)
+        round.number >= self.options.rounds()
+            || accuracy.zip(self.options.target_accuracy).is_some_and(|(got, target)| got >= target)
+    }
+
+    /// How many samples a client has of each class.
+    pub fn label_mix(&self, client: usize) -> BTreeMap<usize, usize> {
+        let mut mix = BTreeMap::new();
+        for &sample in &self.holdings[client] {
+            *mix.entry(self.data.train.labels[sample as usize] as usize).or_default() += 1;
+        }
+        mix
     }
 
     /// What was read and what was assumed, a line each.

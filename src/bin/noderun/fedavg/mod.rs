@@ -17,8 +17,8 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use noderun::Node;
 use noderun::federated::State;
+use noderun::{Error, Node};
 
 pub use self::args::{Args, share};
 use self::experiment::{Experiment, Seat};
@@ -68,12 +68,18 @@ pub fn run(args: &Args) -> Result<()> {
     let reporter = RefCell::new(Reporter::new(&experiment, folder, args));
     let rounds = experiment
         .rounds(saved)?
+        .stop_when(|round| experiment.ends_with(round) || reporter.borrow().is_unheard())
         .on_round(|round, state| Ok(reporter.borrow_mut().round(round, state)?))
         .on_finish(|state| Ok(reporter.borrow_mut().finish(state)?));
 
     let node = Node::from_env()?;
-    rounds.run(&node, &mut network, |network, task| Ok(experiment.train(network, task)))?;
-    Ok(node.finish()?)
+    match rounds.run(&node, &mut network, |network, task| Ok(experiment.train(network, task))) {
+        // Every rank has this error. In a strict job, rank 0 is enough to say it and fail the job.
+        Err(Error::Federated(_)) if node.rank() != 0 && !node.is_elastic() => return Ok(()),
+        ran => ran.and_then(|_| node.finish())?,
+    }
+    ensure!(!reporter.borrow().is_unheard(), output::ClosedPipe);
+    Ok(())
 }
 
 /// Reads the data. On a resume, the folder supplies every option that was not typed again.

@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 
 use super::experiment::Experiment;
 use super::record::{Outcome, Row};
-use super::reporter::{label_mix, percent};
 use crate::output::chart::{Axis, heat, polyline};
 use crate::output::page;
 
@@ -50,7 +49,11 @@ pub fn draw(
     page(include_str!("report.html"), &data)
 }
 
-fn duration(seconds: f64) -> String {
+pub fn percent(share: f64) -> String {
+    format!("{:.2} %", share * 100.0)
+}
+
+pub fn duration(seconds: f64) -> String {
     show_duration(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX))
 }
 
@@ -70,7 +73,7 @@ fn mix(experiment: &Experiment) -> Value {
     let known = (0..experiment.ids.len()).filter(|&client| !experiment.holdings[client].is_empty());
     let sizes = || known.clone().map(|client| experiment.holdings[client].len());
     let mixes: Vec<_> =
-        known.clone().take(MOST_CLIENTS).map(|c| (c, label_mix(experiment, c))).collect();
+        known.clone().take(MOST_CLIENTS).map(|c| (c, experiment.label_mix(c))).collect();
     let share =
         |client: usize, count: usize| count as f64 / experiment.holdings[client].len() as f64;
     let shares = mixes.iter().flat_map(|(client, mix)| mix.values().map(|&n| share(*client, n)));
@@ -97,10 +100,11 @@ fn mix(experiment: &Experiment) -> Value {
     })
 }
 
+/// Cuts the middle out of a long name, since names often differ only at their ends.
 fn shortened(name: &str) -> String {
-    match name.char_indices().nth(14) {
-        Some(_) => name.chars().take(13).chain(['…']).collect(),
-        None => name.to_owned(),
+    match name.chars().count() {
+        ..=14 => name.to_owned(),
+        count => name.chars().take(7).chain(['…']).chain(name.chars().skip(count - 6)).collect(),
     }
 }
 

@@ -2,20 +2,20 @@
 //!
 //! That role may pass to any rank at any round, so every file is made from the run's state alone.
 
-use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use noderun::federated::{self, Round, State};
-use noderun_actors::units::show_duration;
 use serde_json::json;
 
 use super::experiment::Experiment;
 use super::network::{Shape, Volume};
 use super::record::{self, Manifest, Outcome, Row};
-use super::{Args, folder, report};
-use crate::output::{self, Progress, csv_text, printable};
+use super::report::{self, duration, percent};
+use super::{Args, folder};
+use crate::output::{self, ClosedPipe, Progress, csv_text, printable};
 
 /// Rounds can be far quicker than a disk, and a round that is lost comes out the same again. So a
 /// save waits for this long after the last, and for `SAVE_RATIO` times what that one took.
@@ -33,6 +33,7 @@ pub struct Reporter<'a> {
     progress: Option<Progress>,
     next_save: Instant,
     next_note: Instant,
+    unheard: bool,
 }
 
 impl<'a> Reporter<'a> {
@@ -45,21 +46,20 @@ impl<'a> Reporter<'a> {
             progress: None,
             next_save: now,
             next_note: now + NOTE_INTERVAL,
+            unheard: false,
         }
     }
 
     pub fn round(&mut self, round: &Round, state: &State) -> Result<()> {
         let (row, total) = (Row::of(round), self.experiment.options.rounds());
-        // The last round is left to `finish`, so that all who save one round save the same.
-        let is_last = round.number >= total || self.experiment.reaches_target(round);
-        if !is_last && Instant::now() >= self.next_save {
+        if !self.experiment.ends_with(round) && Instant::now() >= self.next_save {
             let started = Instant::now();
-            self.save(state, false)?;
+            self.save(state)?;
             self.next_save = Instant::now() + SAVE_INTERVAL.max(started.elapsed() * SAVE_RATIO);
         }
         self.warn(round);
         if self.args.json {
-            output::print_json(&row)?;
+            self.print(serde_json::to_string(&row)?)?;
         }
         let tested =
             state.rounds().iter().rev().map(Row::of).find_map(|row| row.accuracy.zip(row.loss));
@@ -90,46 +90,57 @@ impl<'a> Reporter<'a> {
 
     pub fn finish(&mut self, state: &State) -> Result<()> {
         self.progress = None;
-        let outcome = self.save(state, true)?;
+        let outcome = self.save(state)?;
         if self.args.json {
             let mut row = serde_json::to_value(&outcome)?;
             row["run_dir"] = self.folder.to_string_lossy().into();
-            return output::print_json(&row);
+            self.print(row)
+        } else {
+            self.print(self.summary(&outcome))
         }
-        let seconds =
-            |seconds| show_duration(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-        let mut lines =
-            vec![("rounds", format!("{} in {}", outcome.rounds, seconds(outcome.total_seconds)))];
-        lines.extend(outcome.total_simulated_seconds.map(|total| ("simulated", seconds(total))));
-        if let (Some(last), Some(best), Some(round)) =
-            (outcome.accuracy, outcome.best_accuracy, outcome.best_round)
-        {
-            lines.push((
-                "accuracy",
-                format!("{} (best {}, in round {round})", percent(last), percent(best)),
-            ));
+    }
+
+    /// Whether the reader of stdout has gone, which ends the run at a checkpoint.
+    pub fn is_unheard(&self) -> bool {
+        self.unheard
+    }
+
+    fn print(&mut self, text: impl Display) -> Result<()> {
+        match output::print(text) {
+            Err(error) if error.is::<ClosedPipe>() => self.unheard = true,
+            printed => printed?,
         }
-        if let Some(target) = self.experiment.options.target_accuracy {
-            let reached = outcome.rounds_to_target.map(|round| format!("reached in round {round}"));
-            lines.push((
-                "target",
-                format!("{}, {}", percent(target), reached.as_deref().unwrap_or("not reached")),
-            ));
-        }
-        let file = |name| self.folder.join(name).display().to_string();
-        lines.extend([
+        Ok(())
+    }
+
+    fn summary(&self, outcome: &Outcome) -> String {
+        let file = |name| Some(self.folder.join(name).display().to_string());
+        let best = outcome.best_accuracy.map(percent).zip(outcome.best_round);
+        let accuracy = (outcome.accuracy.map(percent).zip(best))
+            .map(|(last, (best, round))| format!("{last} (best {best}, in round {round})"));
+        let target = self.experiment.options.target_accuracy.map(percent);
+        let target = target.map(|target| match outcome.rounds_to_target {
+            Some(round) => format!("{target}, reached in round {round}"),
+            None => format!("{target}, not reached"),
+        });
+        let lines = [
+            ("rounds", Some(format!("{} in {}", outcome.rounds, duration(outcome.total_seconds)))),
+            ("simulated", outcome.total_simulated_seconds.map(duration)),
+            ("accuracy", accuracy),
+            ("target", target),
             ("model", file("model.safetensors")),
-            ("sha256", outcome.model_sha256),
+            ("sha256", Some(outcome.model_sha256.clone())),
             ("report", file("report.html")),
-        ]);
-        lines.iter().try_for_each(|(name, value)| {
-            output::print(format_args!("{name:<10}{}", printable(value)))
-        })
+        ];
+        let line =
+            |(name, value): (_, Option<String>)| Some(format!("{name:<10}{}", printable(&value?)));
+        Vec::from_iter(lines.into_iter().filter_map(line)).join("\n")
     }
 
     /// Saves the checkpoint, and brings every other file up to it.
-    fn save(&self, state: &State, finished: bool) -> Result<Outcome> {
+    fn save(&self, state: &State) -> Result<Outcome> {
         let experiment = self.experiment;
+        let finished = state.rounds().last().is_some_and(|round| experiment.ends_with(round));
         let rows: Vec<Row> = state.rounds().iter().map(Row::of).collect();
         let outcome =
             Outcome::of(&rows, experiment.options.target_accuracy, state.model().sha256());
@@ -153,10 +164,6 @@ impl<'a> Reporter<'a> {
     }
 }
 
-pub fn percent(share: f64) -> String {
-    format!("{:.2} %", share * 100.0)
-}
-
 /// What another program needs to feed the model and to read its answers.
 fn inputs(Experiment { data, .. }: &Experiment) -> serde_json::Value {
     let shape = match data.shape {
@@ -176,7 +183,7 @@ fn inputs(Experiment { data, .. }: &Experiment) -> serde_json::Value {
 /// A row for each class that each client holds.
 fn client_rows(experiment: &Experiment) -> impl Iterator<Item = [String; 3]> {
     let rows = experiment.ids.iter().enumerate().flat_map(move |(client, id)| {
-        label_mix(experiment, client).into_iter().map(move |(class, samples)| {
+        experiment.label_mix(client).into_iter().map(move |(class, samples)| {
             [
                 csv_text(id).into(),
                 csv_text(&experiment.data.classes[class]).into(),
@@ -185,13 +192,4 @@ fn client_rows(experiment: &Experiment) -> impl Iterator<Item = [String; 3]> {
         })
     });
     [["client", "class", "samples"].map(String::from)].into_iter().chain(rows)
-}
-
-/// How many samples a client has of each class.
-pub fn label_mix(experiment: &Experiment, client: usize) -> BTreeMap<usize, usize> {
-    let mut mix = BTreeMap::new();
-    for &sample in &experiment.holdings[client] {
-        *mix.entry(experiment.data.train.labels[sample as usize] as usize).or_default() += 1;
-    }
-    mix
 }
