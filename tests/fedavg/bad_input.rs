@@ -1,0 +1,85 @@
+//! Refusals: prompt, with the cause, and without a trace in the run folder.
+
+use std::fs;
+
+use crate::support::{SECRET, free_port};
+use crate::{SHORT, contents, fedavg, last_row, table};
+
+#[test]
+fn bad_options_and_files_are_refused_before_any_rank_starts() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("fruit.csv"), table(&["a"], 20)).unwrap();
+    for (options, cause) in [
+        ("--clients 2000", "more than the 1438 training samples"),
+        ("--strategy fedsgd", "trimmed-mean"),
+        ("--mu 0.1", "--mu means nothing to --strategy fedavg"),
+        ("--strategy median --wire int8", "exact"),
+        ("--target-accuracy 97", "as 0.97"),
+        ("--partition dirichlet:0", "concentration"),
+        ("--speeds nowhere.txt", "nowhere.txt"),
+        ("--data nowhere", "cannot use nowhere"),
+        ("--data .", "train-images-idx3-ubyte"),
+        ("--data fruit.csv", "line 2, column 1 (\"site\")"),
+        ("--data fruit.csv --ignore-columns site --model cnn", "needs images"),
+        ("--resume nowhere", "cannot resume nowhere"),
+    ] {
+        fedavg("-n 2 --run-dir run", options).dir(folder.path()).run().exits(2).stderr_has(cause);
+        assert!(!folder.path().join("run").exists(), "{options}");
+    }
+}
+
+#[test]
+fn a_run_folder_survives_other_settings_and_a_damaged_checkpoint() {
+    let first = fedavg("--run-dir run", SHORT).run().succeeds();
+    let folder = first.dir().join("run");
+    let refused = |launch, options, cause| {
+        let before = contents(&folder);
+        fedavg(launch, options).dir(first.dir()).run().exits(2).stderr_has(cause);
+        assert!(contents(&folder) == before, "{options}");
+    };
+    refused("", "--resume run --lr 0.2", "lr");
+    refused("", "--resume run --test-fraction 0.3", "data-sha256");
+    refused("--run-dir run", "--seed 6", "holds another run");
+
+    let checkpoint = folder.join("checkpoint-000004.safetensors");
+    let mut bytes = fs::read(&checkpoint).unwrap();
+    let middle = bytes.len() / 2;
+    bytes[middle] ^= 1;
+    fs::write(&checkpoint, bytes).unwrap();
+    refused("", "--resume run", "checkpoint-000004.safetensors");
+}
+
+#[test]
+fn a_diverging_client_is_named_with_its_tensor_or_left_out() {
+    let options = "--clients 3 --rounds 2 --lr 1e30";
+    fedavg("-n 2", options).run().fails().stderr_has("client").stderr_has("fc1.").leaves_nothing();
+
+    // Of these clients, only the one with a wild value diverges.
+    let folder = tempfile::tempdir().unwrap();
+    let write = |name, text| fs::write(folder.path().join(name), text).unwrap();
+    write("test.csv", table(&["a"], 20));
+    write("own0.csv", table(&["a"], 60));
+    write("own1.csv", table(&["a"], 60) + "a,1e30,1e30,pear\na,1e30,1e30,plum\n");
+    let options = "--silo-data own{rank}.csv --test-data test.csv --ignore-columns site --rounds 5";
+    let skipping = fedavg("-n 2", options).arg("--skip-bad-updates").dir(folder.path());
+    let outcome = skipping.run().succeeds().stderr_has("left out");
+    assert_eq!(outcome.json()[0]["averaged"], 1);
+    assert_eq!(last_row(&outcome)["accuracy"], 1.0);
+}
+
+#[test]
+fn hosts_with_different_data_are_told_so() {
+    let port = free_port();
+    let folders = [40, 41].map(|rows| {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("fruit.csv"), table(&["a", "b"], rows)).unwrap();
+        folder
+    });
+    let hosts = [0, 1].map(|host| {
+        let launch = format!("--nnodes 2 --node-rank {host} --rendezvous 127.0.0.1:{port}");
+        let command = fedavg(&launch, "--data fruit.csv --client-column site");
+        command.env("NODERUN_SECRET", SECRET).dir(folders[host].path()).spawn()
+    });
+    let errors = hosts.map(|host| host.wait().fails().stderr.clone());
+    assert!(errors.concat().contains("data-sha256"), "{errors:#?}");
+}
