@@ -4,6 +4,8 @@
 mod actor;
 pub mod children;
 mod diagnosis;
+#[cfg(test)]
+mod fuzz;
 mod journal;
 mod queue;
 pub mod status;

@@ -1,0 +1,100 @@
+//! Damaged messages, through the decoder and the logic that reads them. `PROPTEST_CASES` sets how many.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use noderun_transport::{MeshId, NodeId, Transport, codec};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::diagnosis::{Answer, diagnose};
+use super::{Activity, CallReport, GroupReport, Stall, Trouble};
+use crate::supervisor::membership::message::{Applicant, Beat, Claim, Message, Terms};
+use crate::supervisor::membership::{BEAT, Membership, Start, lost};
+use crate::{Loss, Member, Role, Roster, Settings};
+
+/// Places, and the bytes to put there.
+type Damage = Vec<(usize, u8)>;
+
+fn damage() -> impl Strategy<Value = Damage> {
+    // Small values mostly keep a message decodable, so that the logic gets to see it.
+    prop::collection::vec((any::<usize>(), prop_oneof![3 => 0..6u8, 1 => any::<u8>()]), 1..4)
+}
+
+fn damaged<T: Serialize + DeserializeOwned>(value: &T, damage: &Damage) -> Option<T> {
+    let mut bytes = codec::encode(value).unwrap();
+    let len = bytes.len();
+    damage.iter().for_each(|&(at, byte)| bytes[at % len] = byte);
+    codec::decode(&bytes).ok()
+}
+
+fn applicant(rank: usize) -> Applicant {
+    let (nnodes, world_size, min_world_size) = (None, Some(2), Some(1));
+    Applicant {
+        id: NodeId(rank as u64),
+        claim: Claim::Rank { rank },
+        terms: Some(Terms {
+            nnodes,
+            world_size,
+            servers: 0,
+            min_world_size,
+            transport: Transport::Auto,
+        }),
+        host: "h".into(),
+        pid: 1,
+        contact: Arc::default(),
+    }
+}
+
+fn member(rank: usize) -> Member {
+    let Applicant { id, host, pid, contact, .. } = applicant(rank);
+    Member { id, role: Role::Rank { rank, launcher: None }, host, pid, contact }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_damaged_membership_message_never_takes_a_node_back_an_epoch(damage in damage()) {
+        for kind in 0..3 {
+            let start = Start { me: applicant(0), founder: Some((1, 1)), settings: Settings::default() };
+            let mut node = Membership::new(start);
+            node.receive(NodeId(1), Message::Apply(applicant(1)));
+            let first = Roster::clone(node.roster().unwrap());
+            let reports = vec![lost(&member(1), Loss::Vanished)];
+            let (from, message) = match kind {
+                0 => (2, Message::Apply(applicant(2))),
+                1 => (1, Message::Beat(Beat { epoch: 1, reports, ..Beat::default() })),
+                _ => (1, Message::Roster(Arc::new(Roster { epoch: 2, ..first }))),
+            };
+            damaged(&message, &damage).into_iter().for_each(|it| node.receive(NodeId(from), it));
+            (0..3).for_each(|_| node.tick(BEAT));
+            prop_assert!(node.roster().is_some_and(|roster| roster.epoch >= 1 && roster.job == 1));
+        }
+    }
+
+    #[test]
+    fn damaged_answers_still_give_a_finding(damage in damage()) {
+        let stall = Stall {
+            mesh: MeshId { epoch: 1, group: 0 },
+            members: vec![NodeId(0), NodeId(1)],
+            is_collective: true,
+            number: 1,
+            call: "sum".into(),
+            reporter: NodeId(0),
+            waiting_on: vec![NodeId(1)],
+            waited: Duration::from_secs(1),
+            trouble: Trouble::Expired,
+        };
+        let call = CallReport { number: 1, fields: vec![("k".into(), "v".into())], location: "l".into() };
+        let group = Some(GroupReport { begun: 1, recent: vec![call], dropped: false });
+        let answers = [0, 1].map(|rank| (member(rank), Activity { group: group.clone(), ..Activity::default() }));
+        if let Some((stall, answers)) = damaged(&(stall, answers), &damage) {
+            let finding = diagnose(&stall, &answers.map(|(member, it)| (member, Answer::Active(it))));
+            let waits = matches!(finding, super::diagnosis::Finding::Waiting(_));
+            prop_assert!(!waits || stall.trouble != Trouble::Expired);
+        }
+    }
+}
