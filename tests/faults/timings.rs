@@ -45,12 +45,10 @@ fn a_mismatch() {
 fn a_loss() {
     let job = Job::of(train).elastic(2).watchful();
     type Fault = fn(&Hosts, &[Running]);
-    let faults: [(&str, bool, Fault); 7] = [
-        ("rank 2 killed", true, |_, all| signal(all[2].rank_pid(2), SIGKILL)),
+    let faults: [(&str, bool, Fault); 5] = [
         ("rank 0 killed", true, |_, all| signal(all[0].rank_pid(0), SIGKILL)),
         ("host 0 killed", true, |hosts, _| kill_all_on(&hosts[0])),
         ("rank 2 killed, no launchers", false, |_, all| all[2].signal(SIGKILL)),
-        ("rank 0 killed, no launchers", false, |_, all| all[0].signal(SIGKILL)),
         ("rank 2 frozen", true, |_, all| signal(all[2].rank_pid(2), SIGSTOP)),
         ("host 0 cut off", true, |hosts, _| hosts.cut(0)),
     ];

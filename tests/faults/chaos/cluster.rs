@@ -1,5 +1,6 @@
 //! Four hosts with private disks, and an operator who starts again whatever has stopped.
 
+use std::cell::Cell;
 use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -48,12 +49,14 @@ pub struct Cluster {
     folder: TempDir,
     job: String,
     patience: Duration,
-    repairs: Vec<(Instant, Repair)>,
+    repairs: Vec<(Duration, Repair)>,
     /// The output of launchers that have ended.
     earlier_stdout: Vec<String>,
     job_id: Option<Value>,
-    started: Instant,
-    progress: (u64, Instant),
+    /// The time so far, and when it was last read.
+    clock: Cell<(Duration, Instant)>,
+    /// The latest round, and when it came.
+    progress: (u64, Duration),
 }
 
 impl Cluster {
@@ -67,8 +70,8 @@ impl Cluster {
             repairs: Vec::new(),
             earlier_stdout: vec![String::new(); HOSTS],
             job_id: None,
-            started: Instant::now(),
-            progress: (0, Instant::now()),
+            clock: Cell::new((Duration::ZERO, Instant::now())),
+            progress: (0, Duration::ZERO),
         };
         // By another process, since a child forked here meanwhile would keep the file busy.
         Cmd::new("cp").arg(NODERUN).arg(cluster.folder.path().join("noderun")).run().succeeds();
@@ -76,12 +79,19 @@ impl Cluster {
         cluster
     }
 
+    /// The time since the start, but for any during which the whole test was suspended.
+    pub fn now(&self) -> Duration {
+        let (time, read) = self.clock.get();
+        self.clock.set((time + read.elapsed().min(Duration::from_secs(1)), Instant::now()));
+        self.clock.get().0
+    }
+
     pub fn note(&self, text: String) {
-        self.log("faults.log", &format!("{:7.2} {text}\n", self.started.elapsed().as_secs_f64()));
+        self.log("faults.log", &format!("{:7.2} {text}\n", self.now().as_secs_f64()));
     }
 
     pub fn later(&mut self, delay: Duration, repair: Repair) {
-        self.repairs.push((Instant::now() + delay, repair));
+        self.repairs.push((self.now() + delay, repair));
     }
 
     pub fn kill(&mut self, host: usize, down_for: Duration) {
@@ -112,10 +122,10 @@ impl Cluster {
 
     /// Makes repairs as they fall due, and restarts launchers that were dropped or outvoted.
     pub fn tend_for(&mut self, time: Duration) {
-        let end = Instant::now() + time;
+        let end = self.now() + time;
         loop {
-            let due: Vec<_> =
-                self.repairs.extract_if(.., |(at, _)| *at <= Instant::now()).collect();
+            let now = self.now();
+            let due: Vec<_> = self.repairs.extract_if(.., |(at, _)| *at <= now).collect();
             for (_, repair) in due {
                 match repair {
                     Repair::Thaw(pid) => self.thaw(|process| process == pid, 0..HOSTS),
@@ -132,14 +142,14 @@ impl Cluster {
                     self.boot(host);
                 }
             }
-            if Instant::now() >= end {
+            if now >= end {
                 break;
             }
             std::thread::sleep(Duration::from_millis(20));
         }
         match self.latest_round() {
-            round if round > self.progress.0 => self.progress = (round, Instant::now()),
-            round => assert!(self.progress.1.elapsed() < DEADLINE, "stuck after round {round}"),
+            round if round > self.progress.0 => self.progress = (round, self.now()),
+            round => assert!(self.now() - self.progress.1 < DEADLINE, "stuck after round {round}"),
         }
     }
 
@@ -152,10 +162,7 @@ impl Cluster {
             self.tend_for(Duration::from_millis(20));
         }
         let answer = asking.wait();
-        self.log(
-            "status.log",
-            &format!("{:.2}\n{}", self.started.elapsed().as_secs_f64(), answer.stdout),
-        );
+        self.log("status.log", &format!("{:.2}\n{}", self.now().as_secs_f64(), answer.stdout));
         let rows = answer.json();
         let (job, members) = rows.split_first().filter(|(job, _)| job["job"].is_string())?;
         assert_eq!(*self.job_id.get_or_insert(job["job"].clone()), job["job"]);
@@ -175,8 +182,8 @@ impl Cluster {
     }
 
     pub fn await_full_strength(&mut self) -> Survey {
-        let started = Instant::now();
-        while started.elapsed() < DEADLINE {
+        let end = self.now() + DEADLINE;
+        while self.now() < end {
             self.tend_for(Duration::from_millis(200));
             let survey = self.survey().filter(|survey| survey.working_ranks.len() == RANKS);
             if let Some(survey) = survey.filter(|it| self.is_whole(it) && self.repairs.is_empty()) {
@@ -228,7 +235,7 @@ impl Cluster {
 
     fn keep_output(&mut self, host: usize, stdout: &str, stderr: &str) {
         self.earlier_stdout[host] += &format!("{stdout}\n");
-        let time = self.started.elapsed().as_secs_f64();
+        let time = self.now().as_secs_f64();
         self.log(&format!("host{host}.log"), &format!("{stderr}--- ended at {time:.2}\n"));
     }
 

@@ -8,7 +8,7 @@ mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use rand_chacha::ChaCha8Rng;
@@ -22,7 +22,7 @@ use crate::support::{DEADLINE, noderun, signal};
 /// More than the capped links allow, so the job outlasts the faults.
 const ROUNDS_PER_SECOND: u64 = 3;
 /// The mean pause between faults. Their effects last longer, so they overlap.
-const PAUSE: Duration = Duration::from_millis(2200);
+const PAUSE: Duration = Duration::from_millis(1700);
 /// A rank is spared while fewer than this work.
 const FEWEST_RANKS: usize = 5;
 
@@ -111,7 +111,7 @@ fn fedavg_ends_as_if_undisturbed() {
     let rounds = ROUNDS_PER_SECOND * seconds + 10;
     let job = format!("fedavg --clients 24 --fraction 0.34 --rounds {rounds} --seed {seed} --json");
     let length = Duration::from_secs(seconds);
-    let patience = 3 * length + 2 * DEADLINE;
+    let patience = 6 * length + 2 * DEADLINE;
     let undisturbed = noderun(&format!("--bind none {job}")).deadline(patience).spawn();
     let mut cluster = Cluster::start(&job, patience);
     let mut monkey =
@@ -119,8 +119,10 @@ fn fedavg_ends_as_if_undisturbed() {
     let mut usage = Usage::default();
 
     cluster.await_full_strength();
-    let started = Instant::now();
-    while started.elapsed() < length {
+    let started = cluster.now();
+    // However slow the machine, some rounds must be done under fire.
+    let first_round = cluster.latest_round();
+    while cluster.now() - started < length || cluster.latest_round() < first_round + 3 {
         let pause = monkey.around(PAUSE);
         cluster.tend_for(pause);
         if let Some(survey) = cluster.survey() {
@@ -128,13 +130,14 @@ fn fedavg_ends_as_if_undisturbed() {
             monkey.strike(&mut cluster, &survey);
         }
     }
-    let rounds_under_fire = cluster.latest_round();
+    let (lasted, rounds_under_fire) =
+        (cluster.now() - started, cluster.latest_round() - first_round);
     let epochs = cluster.await_full_strength().epoch;
     let (rows, disk) = cluster.finish();
 
     let (total, aimed) = (monkey.total(), monkey.aimed);
     println!(
-        "seed {seed}: {total} faults in {seconds} s, {aimed} of them aimed: {:?}",
+        "seed {seed}: {total} faults in {lasted:.0?}, {aimed} of them aimed: {:?}",
         monkey.counts
     );
     println!("{epochs} epochs; {rounds_under_fire} of {rounds} rounds were done meanwhile");
