@@ -17,7 +17,9 @@ LOAD_SECONDS = 0.05
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slow-rank", type=int, help="this rank loads data more slowly")
+    parser.add_argument(
+        "--slow-rank", type=int, help="this rank loads data more slowly"
+    )
     parser.add_argument("--slowdown", type=float, default=1.22, help="by this factor")
     options = parser.parse_args()
 

@@ -226,7 +226,11 @@ impl Header {
             "noderun" => self.stamp = serde_json::from_str(value.get()).ok(),
             "distributedInfo" => {
                 if let Ok(Distributed { rank, world_size }) = serde_json::from_str(value.get()) {
-                    let number = |field| text(field).parse::<u32>().ok().map(|n| n as usize);
+                    let number = |field| {
+                        let text = text(field);
+                        let whole = text.strip_suffix(".0").unwrap_or(&text);
+                        whole.parse::<u32>().ok().map(|number| number as usize)
+                    };
                     (self.rank, self.world_size) = (number(rank), number(world_size));
                 }
             }
@@ -296,6 +300,13 @@ mod tests {
         let (names, outline) = outline(bytes);
         assert_eq!(names, ["a", "a", "a", "\u{fffd}"]);
         assert_eq!((outline.damaged, outline.cut_off), (2, false));
+    }
+
+    #[test]
+    fn a_rank_may_be_written_as_text_or_with_a_point() {
+        let text = r#"{"distributedInfo": {"rank": 10.0, "world_size": "20"}, "traceEvents": []}"#;
+        let Header { rank, world_size, .. } = outline(text).1.header;
+        assert_eq!((rank, world_size), (Some(10), Some(20)));
     }
 
     #[test]
