@@ -97,7 +97,8 @@ impl Member {
     /// The ranks that are lost with it.
     pub fn ranks(&self) -> Range<usize> {
         match &self.role {
-            Role::Launcher { ranks, .. } => ranks.clone(),
+            // A damaged roster must not make anybody list billions of them.
+            Role::Launcher { ranks, .. } => ranks.start..ranks.end.min(crate::MAX_WORLD_SIZE),
             &Role::Rank { rank, .. } => rank..rank.saturating_add(1),
             Role::Server { .. } => 0..0,
         }
@@ -118,8 +119,8 @@ impl fmt::Display for Member {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let host = &self.host;
         match &self.role {
-            Role::Launcher { ranks, .. } => {
-                write!(formatter, "the launcher of {} on {host}", show_ranks(ranks.clone()))
+            Role::Launcher { .. } => {
+                write!(formatter, "the launcher of {} on {host}", show_ranks(self.ranks()))
             }
             Role::Rank { rank, .. } => write!(formatter, "rank {rank} on {host}"),
             Role::Server { schedules: true, .. } => write!(formatter, "the scheduler on {host}"),
@@ -189,6 +190,14 @@ pub(crate) fn show_numbers(noun: &str, numbers: impl IntoIterator<Item = usize>)
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_launcher_that_claims_absurd_ranks_is_held_to_the_limit() {
+        let role = Role::Launcher { node_rank: 0, ranks: 0..usize::MAX };
+        let member =
+            Member { id: NodeId(1), role, host: "a".into(), pid: 1, contact: Arc::default() };
+        assert_eq!(member.to_string(), "the launcher of ranks 0-4095 on a");
+    }
 
     #[test]
     fn runs_of_ranks_are_folded() {

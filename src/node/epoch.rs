@@ -111,7 +111,7 @@ impl Epoch {
                 .then(|| format!("{} left", show_ranks(lost.clone()))),
         );
         news.extend((!joined.is_empty()).then(|| format!("{} joined", show_ranks(joined.clone()))));
-        news.push("call Node::regroup to go on".into());
+        news.push("a program that goes on must call Node::regroup".into());
         Some(Error::Regroup {
             lost,
             joined,
