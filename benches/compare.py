@@ -94,8 +94,8 @@ def hosts(count: int, network: Network) -> Iterator[None]:
                 sys.exit("the delay line did not start")
         else:
             inside("switch", "ip link add name bridge up type bridge")
-            for host in range(count):
-                plug_in(host, network)
+            for number in range(count):
+                plug_in(number, network)
         yield
 
 
