@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, raise};
 use noderun::{Error, Node};
 
-use crate::support::{Hosts, Running, SECRET, free_port, noderun, signal};
+use crate::support::{Hosts, Running, SECRET, free_port, noderun};
 use crate::{SHORT_FEDAVG, STUBBORN_TREE, assert_trained, on_loopback};
 
 /// The launchers of a job on loopback, in order of node rank. They start in the opposite one.
@@ -109,7 +109,8 @@ fn a_frozen_rank_is_replaced_or_else_not_waited_for() -> noderun::Result<()> {
         if std::env::var("TORCHELASTIC_RESTART_COUNT").unwrap() == "0" {
             meet(&node, 3)?;
             if node.rank() == 2 {
-                signal(std::process::id(), Signal::SIGSTOP);
+                // Sent to the process, it could let this thread run on into `finish`.
+                raise(Signal::SIGSTOP).unwrap();
             }
         }
         meet(&node, size_at_the_end.parse().unwrap())?;
