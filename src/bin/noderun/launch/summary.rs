@@ -29,6 +29,10 @@ pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option
         }
         Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
         Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
+        // The other hosts of an elastic job may be going on.
+        Failure::Lost { .. } if setup.config.settings.min_world_size.is_some() => {
+            format!("noderun: this host's part in the job has ended: {cause}")
+        }
         _ => format!("noderun: the job failed: {cause}"),
     };
     if let Failure::Exited { rank, exit, .. } = cause {
