@@ -97,11 +97,11 @@ const FEW_RANKS: usize = 8;
 const TINY_BYTES: usize = 256;
 
 const PAIR_IN_MEMORY: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, Ring)];
-const ONE_HOST: Rules = &[(SMALL_BYTES, RecursiveDoubling), (ANY, HalvingDoubling)];
+const ONE_HOST: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, HalvingDoubling)];
 const ONE_HOST_UNEVEN: Rules =
     &[(SMALL_BYTES, RecursiveDoubling), (256 * KIB, HalvingDoubling), (ANY, Ring)];
 const PAIR_ON_NETWORK: Rules = &[(ANY, RecursiveDoubling)];
-const NETWORK: Rules = &[(SMALL_BYTES, RecursiveDoubling), (MIB, HalvingDoubling), (ANY, Ring)];
+const NETWORK: Rules = &[(8 * KIB, RecursiveDoubling), (256 * KIB, HalvingDoubling), (ANY, Ring)];
 const NETWORK_UNEVEN: Rules = &[(64 * KIB, RecursiveDoubling), (ANY, Ring)];
 const SHARED_HOSTS: Rules = &[(ANY, TwoLevel)];
 const ALL_GATHER: Rules = &[(256 * KIB, RecursiveDoubling), (ANY, Ring)];
