@@ -154,6 +154,9 @@ runpy.run_path(sys.argv[0], run_name='__main__')";
             script,
             "--slow-rank",
             "1",
+            // Far past the noise of other tests on the same cores.
+            "--slowdown",
+            "4",
         ]))
         .env("GLOO_SOCKET_IFNAME", "eth0")
         .deadline(Duration::from_secs(180))
