@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use nix::errno::Errno;
 use nix::sys::signal::Signal;
 
-use crate::support::Cmd;
+use crate::support::{Cmd, forbidding};
 use crate::{Site, await_io};
 
 #[test]
@@ -47,24 +47,6 @@ fn bad_input_is_refused_before_anything_runs() {
         .stderr_has("ulimit -f");
 }
 
-/// Makes one system call fail on this thread and in every process that it starts.
-#[allow(unsafe_code)]
-fn forbid(call: i64, answer: Errno) {
-    use nix::libc::{self, BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
-    let step = |code: u32, k, jf| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, call as u32, 1),
-        step(BPF_RET, libc::SECCOMP_RET_ERRNO | answer as u32, 0),
-        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-    ];
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    nix::sys::prctl::set_no_new_privs().unwrap();
-    // SAFETY: `program` and its steps outlive the call, which copies them.
-    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    Errno::result(status).unwrap();
-}
-
 #[test]
 fn a_forbidden_io_uring_is_replaced_unless_it_was_asked_for() {
     use nix::libc::{SYS_io_uring_enter, SYS_io_uring_setup};
@@ -74,8 +56,7 @@ fn a_forbidden_io_uring_is_replaced_unless_it_was_asked_for() {
         (SYS_io_uring_enter, Errno::EPERM),
     ];
     for (call, answer) in filters {
-        let filtered = std::thread::spawn(move || {
-            forbid(call, answer);
+        forbidding(call, answer, || {
             let site = Site::new(r#"{"queue_depth": [4], "block_size": ["64K"]}"#);
             let rows = site.sweep("--io_size 1M --verify --json").run().succeeds().json();
             assert_eq!([&rows[0]["engine"], &rows[1]["engine"]], ["pread", "pread"]);
@@ -90,7 +71,6 @@ fn a_forbidden_io_uring_is_replaced_unless_it_was_asked_for() {
                 site.sweep(engine).run().exits(2).stderr_has(reason);
             }
         });
-        filtered.join().unwrap();
     }
 }
 

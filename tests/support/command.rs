@@ -138,9 +138,7 @@ impl fmt::Display for Trace {
 
 impl Drop for Trace {
     fn drop(&mut self) {
-        for pid in processes::marked(&self.mark) {
-            processes::signal(pid, Signal::SIGKILL);
-        }
+        processes::kill_marked(&self.mark);
     }
 }
 
@@ -269,11 +267,11 @@ impl Outcome {
         self
     }
 
-    /// Checks that every process that the command started is gone, or goes within 10 s.
+    /// Checks that every process that the command started is gone, or goes soon.
     #[track_caller]
     pub fn leaves_nothing(self) -> Self {
         let left = || processes::marked(&self.trace.mark);
-        let gone = poll(Duration::from_secs(10), || left().is_empty().then_some(()));
+        let gone = poll(DEADLINE / 2, || left().is_empty().then_some(()));
         assert!(gone.is_some(), "processes {:?} are left\n{self}", left());
         self
     }

@@ -5,16 +5,19 @@
 
 mod command;
 mod hosts;
+mod ports;
 mod processes;
+mod seccomp;
 
-use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 pub use command::{Cmd, Outcome, Running};
 pub use hosts::{Host, Hosts, Link};
+pub use ports::free_port;
 pub use processes::{is_alive, signal};
+pub use seccomp::forbidding;
 
 /// The binary under test.
 pub const NODERUN: &str = env!("CARGO_BIN_EXE_noderun");
@@ -42,17 +45,6 @@ pub fn peer(relative: &str) -> PathBuf {
 
 fn existing(path: PathBuf) -> PathBuf {
     std::fs::canonicalize(&path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
-}
-
-/// A UDP port that is free now. It lies below the kernel's own range, so that no socket bound to
-/// port 0 takes it before the test does.
-pub fn free_port() -> u16 {
-    static TAKEN: AtomicUsize = AtomicUsize::new(0);
-    let start = std::process::id() as usize * 97;
-    (0..1000)
-        .map(|_| 10_000 + ((start + TAKEN.fetch_add(1, Ordering::Relaxed)) % 12_000) as u16)
-        .find(|&port| UdpSocket::bind(("127.0.0.1", port)).is_ok())
-        .expect("no free port")
 }
 
 /// Polls until `probe` gives a value, and panics with `what` after `limit`.

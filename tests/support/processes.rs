@@ -3,6 +3,8 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::{DEADLINE, poll};
+
 /// Every command gets its own value of this variable, and its descendants inherit it.
 pub(super) const MARK: &str = "STARTED_BY_TEST";
 
@@ -16,6 +18,20 @@ pub(super) fn marked(mark: &str) -> Vec<u32> {
     let entries = std::fs::read_dir("/proc").unwrap().flatten();
     let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
     pids.filter(carries_mark).collect()
+}
+
+/// Kills those processes, and waits until their ports and files are free.
+pub(super) fn kill_marked(mark: &str) {
+    // A zombie keeps its files for as long as it has another thread.
+    let threads = |pid| std::fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count);
+    let mut dying = Vec::new();
+    poll(DEADLINE, || {
+        let found = marked(mark);
+        found.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
+        dying.retain(|&pid| is_alive(pid) || threads(pid) > 1);
+        dying.extend(found);
+        dying.is_empty().then_some(())
+    });
 }
 
 /// Whether the process exists and is no zombie.

@@ -1,11 +1,9 @@
-//! Hardware and sandboxes that the test machine does not have.
+//! Hardware that the test machine does not have.
 
-use std::ffi::c_long;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use nix::libc;
 use tempfile::TempDir;
 
 use crate::support::Cmd;
@@ -91,26 +89,4 @@ impl Driver {
         let [first, second] = cpus.map(|cpu| cpu.to_string());
         command.env("LD_LIBRARY_PATH", self.0.path()).env("NEAR_0", first).env("NEAR_1", second)
     }
-}
-
-/// Runs `work` on a thread whose child processes get `EPERM` from one system call.
-#[allow(unsafe_code)]
-pub fn forbidding<T: Send>(call: c_long, work: impl FnOnce() -> T + Send) -> T {
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
-        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        step(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, 1, call as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32),
-        step(libc::BPF_RET | libc::BPF_K, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let confined = || {
-        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-        nix::sys::prctl::set_no_new_privs().unwrap();
-        // SAFETY: `filter` points to `steps`, which the kernel copies before the call returns.
-        let status =
-            unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &filter) };
-        assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
-        work()
-    };
-    std::thread::scope(|scope| scope.spawn(confined).join().unwrap())
 }

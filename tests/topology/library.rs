@@ -2,12 +2,13 @@
 
 use std::sync::Barrier;
 
+use nix::errno::Errno::EPERM;
 use nix::libc;
 use noderun::placement::{self, DeviceKind, Pinning};
 use noderun_actors::topology::{CpuSet, Survey, own_cpus};
 
-use crate::fakes::{Driver, TwoSockets, forbidding};
-use crate::support::{Cmd, NODERUN, peer};
+use crate::fakes::{Driver, TwoSockets};
+use crate::support::{Cmd, NODERUN, forbidding, peer};
 use crate::{skip, two_cpus};
 
 const PROBE: &str = "NODERUN_TEST_PROBE";
@@ -62,7 +63,7 @@ fn a_rank_of_paddle_goes_beside_its_gpu() {
         .stdout_has("GPU GPU-aa is ordinal 1");
     run(&[("PADDLE_LOCAL_RANK", "2")]).stdout_has("it has no device");
     run(&[("PADDLE_LOCAL_RANK", "first")]).stdout_has("PADDLE_LOCAL_RANK: \"first\"");
-    forbidding(libc::SYS_sched_setaffinity, || run(&[])).stdout_has("the system refused");
+    forbidding(libc::SYS_sched_setaffinity, EPERM, || run(&[])).stdout_has("the system refused");
 }
 
 #[test]

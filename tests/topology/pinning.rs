@@ -1,10 +1,11 @@
 //! `--bind`, read back from running ranks.
 
+use nix::errno::Errno::EPERM;
 use nix::libc;
 use noderun_actors::topology::{CpuSet, own_cpus};
 
-use crate::fakes::{Driver, TwoSockets, forbidding};
-use crate::support::{Cmd, Outcome, noderun};
+use crate::fakes::{Driver, TwoSockets};
+use crate::support::{Cmd, Outcome, forbidding, noderun};
 use crate::two_cpus;
 
 /// What the kernel and the environment tell a rank: its CPUs, memory policy and thread counts.
@@ -95,7 +96,7 @@ fn an_impossible_request_starts_no_rank() {
 #[test]
 fn where_affinity_is_forbidden_auto_warns_and_lists_fail() {
     let Some([first, second]) = two_cpus() else { return };
-    forbidding(libc::SYS_sched_setaffinity, || {
+    forbidding(libc::SYS_sched_setaffinity, EPERM, || {
         let lists = format!("{first}:{second}");
         let auto = reporting("-n 2").env("BYTEPS_VISIBLE_CPU_CORES", &lists).run().succeeds();
         assert_eq!(masks(&auto), [own_cpus().unwrap(), own_cpus().unwrap()]);
@@ -118,7 +119,8 @@ fn on_two_sockets_each_rank_gets_one_and_prefers_its_memory() {
         assert_eq!(reported(&outcome, 2)[0], "prefer:0");
         assert!(warnings(&outcome).is_empty(), "{}", outcome.stderr);
     }
-    let confined = forbidding(libc::SYS_set_mempolicy, || machine.host(reporting("-n 2")).run());
+    let confined =
+        forbidding(libc::SYS_set_mempolicy, EPERM, || machine.host(reporting("-n 2")).run());
     let confined = confined.succeeds();
     assert_eq!(masks(&confined), cpus.map(only));
     assert_eq!(reported(&confined, 2), ["default", "default"]);
