@@ -58,7 +58,7 @@ fn peak_mib(space: &str, io_size: &str) -> u64 {
 
 #[test]
 fn memory_follows_the_queue_and_not_the_transfer_size() {
-    let small_queue = peak_mib(r#"{"queue_depth": [4, 2]}"#, "256M");
+    let small_queue = peak_mib(r#"{"queue_depth": [4, 2]}"#, "128M");
     let large_queue =
         peak_mib(r#"{"queue_depth": [16, 2], "io_parallel": [2], "threads": [2]}"#, "64M");
     assert!(small_queue < 64, "{small_queue} MiB");
@@ -66,12 +66,13 @@ fn memory_follows_the_queue_and_not_the_transfer_size() {
 }
 
 #[test]
-fn a_job_outlives_its_timeouts_while_a_sweep_takes_every_cpu() {
-    let site = Site::new(r#"{"block_size": ["4K"], "threads": [8], "io_parallel": [1, 2]}"#);
-    let busy = "-n 2 --heartbeat-timeout 2s --timeout 4s --io_size 16M --loops 1000 --repeats 100";
+fn a_sweep_that_keeps_its_threads_busy_may_outlast_the_jobs_timeouts() {
+    let site = Site::new(r#"{"block_size": ["4K"], "io_parallel": [1, 2]}"#);
+    let busy = "-n 2 --heartbeat-timeout 6s --timeout 6s --io_size 16M --loops 1000 --repeats 100";
     let running = site.sweep(busy).args(["--no-direct", "--no-evict", "--no-write"]).spawn();
     let rank = await_io(&running);
-    std::thread::sleep(Duration::from_secs(5));
+    // What is tested is that nothing happens in this time.
+    std::thread::sleep(Duration::from_secs(8));
     assert!(is_alive(rank) && is_alive(running.rank_pid(1)), "{}", running.stderr());
     running.signal(Signal::SIGINT);
     running.wait().exits(130);

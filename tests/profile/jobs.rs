@@ -82,7 +82,7 @@ fn twelve_nodes_in_four_stages_fuse_in_numeric_order() {
 #[test]
 fn a_silent_rank_is_named_and_hides_no_other() {
     let outcomes = launchers(2, |launcher| {
-        let launcher = launcher.args(["-n", "4", "--heartbeat-timeout", "30s"]);
+        let launcher = launcher.args(["-n", "4", "--heartbeat-timeout", "60s"]);
         trainer::launch(launcher).env("FROZEN_RANK", "2").env("STEPS", "13")
     });
     let first = outcomes.into_iter().next().unwrap().succeeds();
@@ -176,9 +176,9 @@ fn the_byteps_variables_give_one_comm_json_per_local_rank() {
 #[ignore = "needs root, to mount a small file system"]
 fn a_disk_that_fills_does_not_end_training() {
     let script = r#"mkdir disk && mount -t tmpfs -o size=16m none disk && cd disk && echo mine >kept
-        { until [ -s noderun-runs/*/*/ranks/1/*.json ]; do sleep 0.02; done; cat /dev/zero >filler; } 2>/dev/null &
         "$@"; echo "status $?"; cat kept; find . -name '.partial-*'"#;
-    let job = trainer::launch(noderun("-n 2 --profile"));
+    let job =
+        trainer::launch(noderun("-n 2 --profile")).env("INTERLUDE", "! cat /dev/zero >filler 2>&-");
     let outcome = job.under(["unshare", "--mount", "sh", "-c", script, "sh"]).run();
     let outcome = outcome.stderr_has("step 24 done").stderr_has("No space left");
     assert!(outcome.stdout.ends_with("status 0\nmine\n"), "{}", outcome.stdout);

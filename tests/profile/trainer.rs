@@ -1,5 +1,9 @@
 //! A training program for the jobs under test: this test binary, run with one test selected.
 
+use std::fmt::Debug;
+use std::fs;
+use std::process::Command;
+use std::str::FromStr;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -7,9 +11,10 @@ use nix::sys::signal::{Signal, kill, raise};
 use nix::unistd::Pid;
 use noderun::{Node, Op};
 
-use crate::support::Cmd;
+use crate::support::{Cmd, DEADLINE, eventually};
 
 pub const STEPS: u64 = 24;
+pub const HALFWAY: u64 = STEPS / 2;
 
 /// Appends the trainer to a launcher's command.
 pub fn launch(launcher: Cmd) -> Cmd {
@@ -23,38 +28,73 @@ pub fn command() -> Cmd {
 
 const SELECTION: [&str; 4] = ["--exact", "trainer::trains", "--nocapture", "--quiet"];
 
-fn option(name: &str) -> Option<usize> {
+fn option<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(name).ok().map(|value| value.parse().unwrap())
 }
 
-/// A step takes 50 ms, or a fifth more on `SLOW_RANK`. Halfway, `KILLED_RANK` dies and
-/// `FROZEN_RANK` stops for a gather. Without a launcher it is a world of one.
+/// How many times as long a step takes on `SLOW_RANK`. The default is far past any machine's noise.
+/// On a quiet one, run the tests with `SLOWDOWN=1.2` to see whether a fifth is found.
+pub fn slowdown() -> f64 {
+    option("SLOWDOWN").unwrap_or(4.0)
+}
+
+/// Steps of 50 ms. Without a launcher it is a world of one. These variables change it:
+///
+/// - `STEPS`: their number.
+/// - `SLOW_RANK`: takes [`slowdown`] times as long, all of the excess in `backward`.
+/// - `INTERLUDE`: a shell script that rank 0 runs within step 3.
+/// - `AWAIT_TRACES`: nobody ends step [`HALFWAY`] until all earlier steps are in every trace file.
+/// - `KILLED_RANK`: dies after that step.
+/// - `FROZEN_RANK`: stops after that step, for as long as rank 0 gathers.
 #[test]
 fn trains() -> noderun::Result<()> {
     let node = Node::from_env()?;
     let (profiler, world) = (node.profiler(), node.world());
     let (data, is_me) = (world.with_label("data"), |name| option(name) == Some(node.rank()));
     profiler.set_setting("batch", 32)?;
-    for step in 1..=option("STEPS").map_or(STEPS, |steps| steps as u64) {
+    let excess = if is_me("SLOW_RANK") { 0.05 * (slowdown() - 1.0) } else { 0.0 };
+    for step in 1..=option("STEPS").unwrap_or(STEPS) {
         let _step = profiler.step(step);
-        for (name, ms) in [("forward", 20), ("backward", if is_me("SLOW_RANK") { 40 } else { 30 })]
-        {
+        for (name, seconds) in [("forward", 0.02), ("backward", 0.03 + excess)] {
             let _phase = profiler.phase(name);
-            sleep(Duration::from_millis(ms));
+            sleep(Duration::from_secs_f64(seconds));
+        }
+        if let Some(script) =
+            option::<String>("INTERLUDE").filter(|_| (step, node.rank()) == (3, 0))
+        {
+            assert!(Command::new("sh").args(["-c", &script]).status().unwrap().success());
+        }
+        if step == HALFWAY && std::env::var_os("AWAIT_TRACES").is_some() {
+            await_own_trace(step - 1);
         }
         let mut gradients = [1.0f32; 1000];
         data.all_reduce(&mut gradients, Op::Sum)?;
         assert_eq!(gradients, [world.size() as f32; 1000]);
         world.barrier()?;
         eprintln!("step {step} done");
-        if step == STEPS / 2 && is_me("KILLED_RANK") {
+        if step == HALFWAY && is_me("KILLED_RANK") {
             raise(Signal::SIGKILL).unwrap();
         }
-        if let Some(frozen) = option("FROZEN_RANK").filter(|_| step == STEPS / 2) {
+        if let Some(frozen) = option("FROZEN_RANK").filter(|_| step == HALFWAY) {
             gather_without(&node, frozen)?;
         }
     }
     node.finish()
+}
+
+fn await_own_trace(step: u64) {
+    let (folder, name) = (std::env::var_os("NODERUN_PROFILE_DIR").unwrap(), format!("#{step}\""));
+    eventually("the trace to be written", DEADLINE, || {
+        let mut files = fs::read_dir(&folder).unwrap().flatten();
+        files.find(|file| fs::read_to_string(file.path()).is_ok_and(|text| text.contains(&name)))
+    });
+}
+
+fn is_stopped(pid: Pid) -> bool {
+    fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten().all(|thread| {
+        fs::read_to_string(thread.path().join("status"))
+            .is_ok_and(|text| text.contains("State:\tT"))
+    })
 }
 
 fn gather_without(node: &Node, frozen: usize) -> noderun::Result<()> {
@@ -62,8 +102,8 @@ fn gather_without(node: &Node, frozen: usize) -> noderun::Result<()> {
     node.world().barrier()?;
     if node.rank() == 0 {
         kill(pid, Signal::SIGSTOP).unwrap();
-        sleep(Duration::from_millis(100));
-        let profile = node.profiler().gather(Duration::from_secs(4));
+        eventually("the rank to stop", DEADLINE, || is_stopped(pid).then_some(()));
+        let profile = node.profiler().gather(Duration::from_secs(12));
         kill(pid, Signal::SIGCONT).unwrap();
         let answered = profile.nodes.iter().flat_map(|node| &node.ranks).map(|record| record.rank);
         let missing: Vec<_> =

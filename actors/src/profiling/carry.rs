@@ -84,14 +84,24 @@ impl Holding {
         *station.depot.lock() =
             Some(Depot { ranks_folder, own_ranks, deliveries: vec![], last_arrival });
         station.layout();
-        let follower = station.clone();
-        station.node.post().spawn(async move {
-            while follower.depot.lock().is_some() {
-                follower.measure_clock().await;
+        let holding = Self { station: station.clone(), run_dir, folder, ranks, made };
+        // Before the ranks start and make the host busy.
+        holding.measure_clock();
+        holding.station.node.post().spawn(async move {
+            loop {
                 tokio::time::sleep(CLOCK_PERIOD).await;
+                if station.depot.lock().is_none() {
+                    break;
+                }
+                station.measure_clock().await;
             }
         });
-        Ok(Self { station, run_dir, folder, ranks, made })
+        Ok(holding)
+    }
+
+    fn measure_clock(&self) {
+        let station = self.station.clone();
+        self.station.node.post().run(async move { station.measure_clock().await });
     }
 
     /// Where the traces lie until they are carried.
@@ -109,12 +119,12 @@ impl Holding {
     /// [`Holding::folder`].
     pub fn finish(&self, give_up: &dyn Fn() -> bool) -> Result<Carried, String> {
         let node = &self.station.node;
-        let station = self.station.clone();
-        node.post().run(async move { station.measure_clock().await });
         let mut earlier = self.station.peers();
         earlier.truncate(earlier.iter().position(|peer| peer.id == node.id()).unwrap_or(0));
         let mut silent = self.find_silent(earlier.iter().take(1));
-        if !silent.is_empty() {
+        if silent.is_empty() {
+            self.measure_clock();
+        } else {
             silent.extend(self.find_silent(&earlier[1..]));
         }
         match earlier.iter().find(|peer| !silent.contains_key(&peer.id)) {

@@ -145,7 +145,8 @@ impl Recorder {
 
     /// Records a call that ended just now.
     pub fn record_call(&self, call: Call<'_>) {
-        let (length, end_ns) = (call.started.elapsed(), monotonic_ns());
+        // In this order, so that a pause between the two cannot make the call seem to begin late.
+        let (end_ns, length) = (monotonic_ns(), call.started.elapsed());
         let waited = call.waited.min(length);
         let (length_ns, wait_ns) = (length.as_nanos() as i64, waited.as_nanos() as i64);
         let state = &mut *self.state.lock();
@@ -180,7 +181,7 @@ impl Recorder {
 
     /// Records that this thread has waited since `started` for a background call on `label`.
     pub fn record_blocked(&self, label: &str, started: Instant) {
-        let (length, end_ns) = (started.elapsed(), monotonic_ns());
+        let (end_ns, length) = (monotonic_ns(), started.elapsed());
         let mut state = self.state.lock();
         if state.in_window {
             let overlap_seconds = -length.as_secs_f64();

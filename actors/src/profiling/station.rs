@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::actor::ReadClock;
 use super::carry::Depot;
 use super::clock::{self, History, Reading, Sample};
+use super::gather::GRACE;
 use super::layout::Layout;
 use super::record::{ClockOffset, RankRecord};
 use super::spool::Subject;
@@ -20,7 +21,8 @@ use crate::{Event, Member, NodeId, Shared, View};
 const ROUND_TRIPS: std::ops::RangeInclusive<usize> = 8..=64;
 /// With an error below this, the fewest round trips do.
 const GOOD_ERROR_NS: i64 = 150_000;
-const MEASUREMENT_PATIENCE: Duration = Duration::from_secs(1);
+/// Once there is a sample, the search for a better one ends this long after the first question.
+const REFINING_TIME: Duration = Duration::from_secs(1);
 /// A record lists this many offsets: the first, and the latest.
 const MAX_OFFSETS: usize = 64;
 
@@ -69,7 +71,7 @@ impl Station {
         &self.node
     }
 
-    /// Starts to record on a rank that has joined, and to measure its clock.
+    /// Measures the clock of a rank that has joined, and starts to record.
     pub fn start(self: &Arc<Self>, settings: &Settings) {
         *self.stages.lock() = settings.stages;
         let job = self.node.settings();
@@ -87,8 +89,8 @@ impl Station {
         ] {
             value.inspect(|value| _ = self.recorder.set_setting(name, value));
         }
+        self.node.post().run(self.clone().note_clock());
         self.recorder.start(settings);
-        self.node.post().spawn(self.clone().note_clock());
     }
 
     /// This rank, as its trace describes it.
@@ -154,15 +156,17 @@ impl Station {
         offsets.push(sample.wall_offset());
     }
 
-    /// Compares this node's clock with that of the first of its kind, unless that is silent.
+    /// Compares this node's clock with that of the first of its kind, unless that is gone or silent.
     pub(super) async fn measure_clock(&self) -> Option<Sample> {
-        let first = self.peers().first()?.id;
-        let reference = *self.clock.lock().reference.get_or_insert(first);
-        let (identity, deadline) =
-            (clock::identity(), tokio::time::Instant::now() + MEASUREMENT_PATIENCE);
+        let peers = self.peers();
+        let reference = *self.clock.lock().reference.get_or_insert(peers.first()?.id);
+        peers.iter().find(|peer| peer.id == reference)?;
+        let (identity, began) = (clock::identity(), Instant::now());
         let mut best: Option<(Sample, String)> = None;
         for trip in 1..=*ROUND_TRIPS.end() {
-            let patience = deadline.saturating_duration_since(tokio::time::Instant::now());
+            // A poor sample, with its honest error, is worth far more than none.
+            let limit = if best.is_some() { REFINING_TIME } else { GRACE };
+            let patience = limit.saturating_sub(began.elapsed());
             let sent_ns = clock::monotonic_ns();
             let Ok((reading, theirs)) = self.node.post().ask(reference, ReadClock, patience).await
             else {
