@@ -1,8 +1,9 @@
 //! Summaries of logs that exist already.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::Site;
+use crate::support::assert_keeps;
 
 /// Writes a pair of logs in DeepSpeed's layout. A speed of 0 leaves that log out.
 fn write_logs(site: &Site, root: &str, setting: &str, read: f64, write: f64) {
@@ -40,7 +41,7 @@ fn the_recommendation_skips_bad_files_and_one_sided_settings() {
         .split_once("Best performance (GB/sec): read =  3.00, write =  2.50\n")
         .unwrap();
     let aio = json!({"single_submit": true, "overlap_events": true, "thread_count": 8, "queue_depth": 32, "block_size": 1 << 30});
-    assert_eq!(serde_json::from_str::<serde_json::Value>(block).unwrap(), json!({ "aio": aio }));
+    assert_eq!(serde_json::from_str::<Value>(block).unwrap(), json!({ "aio": aio }));
 }
 
 #[test]
@@ -84,18 +85,27 @@ fn the_slow_host_is_flagged_and_host_names_stay_text() {
 }
 
 #[test]
-fn logs_of_format_1_still_open() {
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/iobench/logs-1");
-    let rows = Site::new("")
-        .noderun("iobench --summary --json --log-dir")
-        .arg(fixture)
-        .run()
-        .succeeds()
-        .json();
-    assert_eq!(rows.len(), 5);
-    assert!(
-        rows[0]["engine"] == "io_uring" && rows[0]["direct"] == true && rows[0]["p99_us"].is_f64()
-    );
-    assert!(rows[4]["noise"].is_f64());
-    assert_eq!(rows[4]["aio"]["queue_depth"], 16);
+fn logs_of_format_1_still_give_the_same_results() {
+    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/iobench-v1");
+    let site = Site::new("");
+    let summary = site.noderun("iobench --summary --run-dir run --log-dir");
+    summary.arg(format!("{fixture}/logs")).run().succeeds();
+    let both = |name| [site.read(&format!("run/{name}")), site.read(&format!("{fixture}/{name}"))];
+
+    let [now, frozen] = both("results.json").map(|text| text.parse::<Value>().unwrap());
+    assert_keeps(&now, &frozen);
+    let [now, frozen] = both("results.csv");
+    assert_eq!(now.lines().count(), frozen.lines().count());
+    for (now, frozen) in now.lines().zip(frozen.lines()) {
+        assert!(now.starts_with(frozen), "columns are added only at the end:\n{now}\n{frozen}");
+    }
+}
+
+#[test]
+fn a_log_of_a_later_format_is_named_and_not_ranked() {
+    let site = Site::new("");
+    let log = "logs/_aio_bench_read_logs/read_block_overlap_t1_p1_d1_bs4K.txt";
+    site.write(log, "Log Format = 2\nE2E Read Speed = 1.5 GB/sec\n");
+    let outcome = site.noderun("iobench --summary --log-dir logs").run().exits(2);
+    outcome.stderr_has("bs4K.txt: its format is 2").stderr_has("newer noderun");
 }

@@ -51,7 +51,7 @@ fn the_default_sweep_runs_once_per_host_in_deepspeeds_order() {
     site.assert_drive_untouched();
 
     let again = site.noderun("iobench --summary --json").run().succeeds().json();
-    for field in ["aio", "ties", "noise", "read_gib_per_s"] {
+    for field in ["host", "aio", "ties", "noise", "read_gib_per_s"] {
         assert_eq!(again[48][field], verdict[field], "the logs alone give the same {field}");
     }
 }

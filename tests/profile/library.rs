@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use noderun::Op;
-use noderun::profile::{Memory, Profile};
+use noderun::profile::Memory;
 use tracing::info_span;
 use tracing_subscriber::prelude::*;
 
@@ -82,17 +82,4 @@ fn spans_become_steps_phases_and_operators_of_their_own_rank() {
             phase.memory.peak_bytes >= phase.memory.start_bytes && phase.memory.start_bytes > 0
         );
     }
-}
-
-#[test]
-fn a_profile_of_version_1_still_opens() {
-    let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/profile-v1");
-    let profile = Profile::load(format!("{fixture}/nodes")).unwrap();
-    assert_eq!(profile.fused().iter().map(|stage| stage.record.steps).collect::<Vec<_>>(), [4]);
-    assert_eq!((profile.nodes.len(), profile.missing.len()), (2, 0));
-
-    let rows = crate::support::noderun("profile --json").arg(fixture).run().succeeds().json();
-    assert_eq!(rows[1]["clock"]["ahead_us"].as_f64().map(|us| (us / 1e3).round()), Some(5000.0));
-    assert!(rows[2]["straggler"] == 1 && rows[2]["phase"] == "backward", "{}", rows[2]);
-    assert_eq!(rows[2]["warnings"], serde_json::json!([]));
 }

@@ -1,6 +1,7 @@
 //! Profiles: of traces at hand, of a program that embeds noderun, and of whole jobs.
 
 mod at_hand;
+mod formats;
 mod hosts;
 mod jobs;
 mod library;

@@ -4,6 +4,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod command;
+mod frozen;
 mod hosts;
 mod ports;
 mod processes;
@@ -14,6 +15,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 pub use command::{Cmd, Outcome, Running};
+pub use frozen::assert_keeps;
 pub use hosts::{Host, Hosts, Link};
 pub use ports::free_port;
 pub use processes::{is_alive, signal};

@@ -57,7 +57,9 @@ impl Stamp {
     pub fn check(&self) -> Result<(), String> {
         if self.version > VERSION {
             let version = self.version;
-            return Err(format!("its format is version {version}; read it with a newer noderun"));
+            return Err(format!(
+                "its format is version {version}, and this noderun reads up to {VERSION}; use a newer noderun"
+            ));
         }
         Ok(())
     }

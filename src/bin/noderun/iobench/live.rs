@@ -103,7 +103,7 @@ impl Follower<'_> {
         for (index, run) in runs.iter().enumerate() {
             let logged = self.logged.get(index).copied();
             if logged != Some(run.repeats.len()) {
-                logs::write(&self.log_dir, run, storage)?;
+                logs::write(&self.log_dir, &self.name, run, storage)?;
             }
             if logged.is_none() && json {
                 output::print_json(&Entry::new(run, storage).row(&self.name))?;

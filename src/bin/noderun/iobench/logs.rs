@@ -29,15 +29,20 @@ fn title(direction: Direction) -> &'static str {
     }
 }
 
-pub fn write(root: &Path, run: &Run, storage: &Storage) -> anyhow::Result<()> {
+/// Writes or replaces the log of a run on `host`.
+pub fn write(root: &Path, host: &str, run: &Run, storage: &Storage) -> anyhow::Result<()> {
     let folder = RunFolder::create(subfolder(root, run.direction))?;
-    folder.write(&run.setting.log_name(run.direction), render(run, storage)).map(drop)
+    folder.write(&run.setting.log_name(run.direction), render(host, run, storage)).map(drop)
 }
 
-fn render(run: &Run, storage: &Storage) -> String {
+fn render(host: &str, run: &Run, storage: &Storage) -> String {
     let op = title(run.direction);
     let task_speed = run.gib_per_s() * run.elapsed.div_duration_f64(run.task_time);
-    let mut lines = vec![format!("Log Format = {FORMAT}"), format!("Engine = {}", storage.engine)];
+    let mut lines = vec![
+        format!("Log Format = {FORMAT}"),
+        format!("Host = {host}"),
+        format!("Engine = {}", storage.engine),
+    ];
     lines.extend(storage.fallback.iter().map(|reason| format!("Fallback = {reason}")));
     lines.push(format!("Direct = {}", storage.cached.is_none()));
     lines.extend(storage.cached.iter().map(|reason| format!("Cached = {reason}")));
@@ -91,13 +96,26 @@ impl Archive {
         {
             archive.read_host(child, &[]);
         }
-        if archive.hosts.is_empty() {
-            archive.warn();
-            bail!("{} holds no log with a speed; give the --log-dir of a sweep", root.display());
+        match &mut archive.hosts[..] {
+            [] => {
+                archive.warn();
+                bail!(
+                    "{} holds no log with a speed; give the --log-dir of a sweep",
+                    root.display()
+                );
+            }
+            // Several are told apart by their folders, which may all be from one host.
+            [only] => {
+                if let Some(name) = only.entries.iter().find_map(|entry| entry.host.clone()) {
+                    only.name = name;
+                }
+            }
+            _ => {}
         }
         Ok(archive)
     }
 
+    /// Says what was skipped.
     pub fn warn(&self) {
         self.skipped.iter().for_each(|problem| output::warn(output::printable(problem)));
     }
@@ -164,7 +182,7 @@ fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<E
     };
 
     if let Some(format) = text("Log Format").filter(|format| *format != FORMAT.to_string()) {
-        bail!("its format is {format}, and this version of noderun reads {FORMAT}");
+        bail!("its format is {format}, and this noderun reads {FORMAT}; use a newer noderun");
     }
     let label = format!("E2E {} Speed", title(direction));
     let speed = text(&label).with_context(|| format!("it has no line `{label} = ...`"))?;
@@ -178,6 +196,7 @@ fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<E
             .collect::<Result<_, _>>()?,
         median_us: micros("Median Request Latency"),
         p99_us: micros("P99 Request Latency"),
+        host: text("Host"),
         engine: text("Engine"),
         fallback: text("Fallback"),
         direct: text("Direct").map(|direct| direct.eq_ignore_ascii_case("true")),

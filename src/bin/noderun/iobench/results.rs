@@ -16,6 +16,8 @@ pub struct Entry {
     pub repeats: Vec<f64>,
     pub median_us: Option<f64>,
     pub p99_us: Option<f64>,
+    /// The host that an old log names.
+    pub host: Option<String>,
     pub engine: Option<String>,
     pub fallback: Option<String>,
     pub direct: Option<bool>,
@@ -31,6 +33,7 @@ impl Entry {
             repeats: run.repeats.clone(),
             median_us: Some(run.median_latency.as_nanos() as f64 / 1e3),
             p99_us: Some(run.p99_latency.as_nanos() as f64 / 1e3),
+            host: None,
             engine: Some(storage.engine.to_string()),
             fallback: storage.fallback.clone(),
             direct: Some(storage.cached.is_none()),

@@ -80,7 +80,7 @@ fn conclude(folder: &Path) -> anyhow::Result<()> {
     let current = std::env::current_dir().unwrap_or_default();
     let folder = folder.strip_prefix(current).unwrap_or(folder);
     let inputs = Inputs::read(&[folder.to_owned()])?;
-    if inputs.traces.is_empty() && inputs.records.is_none() {
+    if inputs.is_empty() {
         super::warn(&inputs.warnings);
         output::warn(format_args!(
             "the program left no trace in {DIR_VARIABLE}, so there is no profile. Any trace in \

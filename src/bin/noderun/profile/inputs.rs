@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use noderun::profile::Profile;
-use noderun_actors::profiling::format::{Kind, ORIGINS_FILE, Origins};
+use noderun_actors::profiling::format::{Kind, ORIGINS_FILE, Origins, RANKS_FOLDER};
 
 use super::analysis::Scan;
 use super::trace::{self, Contents, Outline};
@@ -23,6 +23,7 @@ pub struct Trace {
     pub carried_from: Option<usize>,
 }
 
+/// All that was found under the paths, and what had to be skipped.
 #[derive(Default)]
 pub struct Inputs {
     pub traces: Vec<Trace>,
@@ -32,6 +33,12 @@ pub struct Inputs {
 }
 
 impl Inputs {
+    /// Whether there is nothing to analyse.
+    pub fn is_empty(&self) -> bool {
+        self.traces.is_empty() && self.records.is_none()
+    }
+
+    /// A file that cannot be used costs a warning, unless a later version wrote it.
     pub fn read(paths: &[PathBuf]) -> Result<Self, BadInput> {
         let mut inputs = Self::default();
         let files = inputs.find(paths)?;
@@ -63,6 +70,10 @@ impl Inputs {
                     inputs.skip(&path, "it is a merged trace already; give its folder instead");
                 }
                 Ok((Contents::Own(_), _)) => {}
+                // What is left of its profile would give figures that look whole and are not.
+                Ok((Contents::Newer(why), _)) => {
+                    return Err(BadInput(format!("cannot read {}: {why}", path.display())));
+                }
                 Ok((Contents::Other(_), _)) if path.ends_with(super::REPORT_FILE) => {}
                 Ok((Contents::Other(why), _)) => inputs.skip(&path, format!("not a trace: {why}")),
                 Err(error) => inputs.skip(&path, error),
@@ -127,8 +138,7 @@ impl Inputs {
         let mut found: Option<PathBuf> = None;
         for folder in folders {
             let path = folder.join(ORIGINS_FILE);
-            if !path.is_file() || !folder.ends_with(noderun_actors::profiling::format::RANKS_FOLDER)
-            {
+            if !path.is_file() || !folder.ends_with(RANKS_FOLDER) {
                 continue;
             }
             if let Some(first) = found {

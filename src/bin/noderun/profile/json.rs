@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::analysis::{Analysis, Clock, Device, Rank};
+use super::analysis::{Analysis, Clock, Device, Rank, Source};
 use super::summary;
 
 /// Whole microseconds as an integer, as traces write them.
@@ -10,6 +10,7 @@ fn micros(ns: i64) -> Value {
     if ns % 1000 == 0 { json!(ns / 1000) } else { json!(ns as f64 / 1000.0) }
 }
 
+/// The row of one rank.
 pub fn rank(Rank { source, times }: &Rank) -> Value {
     let steps = times.steps.iter().map(|step| {
         json!({ "step": step.number, "ts_us": step.written.0, "dur_us": micros(step.written.1) })
@@ -20,7 +21,7 @@ pub fn rank(Rank { source, times }: &Rank) -> Value {
     json!({
         "rank": source.rank,
         "world_size": source.world_size,
-        "host": Some(&source.host).filter(|host| !host.is_empty()),
+        "host": host(source),
         "stage": source.stage,
         "files": source.files.iter().map(|file| file.path.to_string_lossy()).collect::<Vec<_>>(),
         "problem": source.problem,
@@ -42,6 +43,10 @@ pub fn rank(Rank { source, times }: &Rank) -> Value {
         "arrived_last": times.arrivals.last,
         "peak_memory_bytes": times.peak_bytes,
     })
+}
+
+fn host(source: &Source) -> Option<&str> {
+    Some(&*source.host).filter(|host| !host.is_empty())
 }
 
 fn clock(clock: Clock) -> Value {
@@ -95,7 +100,14 @@ pub fn job(analysis: &Analysis) -> Value {
 
 /// What the merged trace says about itself.
 pub fn trace_notes(analysis: &Analysis) -> Value {
-    let rank = |Rank { source, .. }: &Rank| json!({ "rank": source.rank, "host": source.host, "clock": clock(source.clock), "problem": source.problem });
+    let rank = |Rank { source, .. }: &Rank| {
+        json!({
+            "rank": source.rank,
+            "host": host(source),
+            "clock": clock(source.clock),
+            "problem": source.problem,
+        })
+    };
     let ranks: Vec<_> = analysis.ranks.iter().map(rank).collect();
     json!({ "ranks": ranks, "missing_ranks": analysis.missing_ranks() })
 }

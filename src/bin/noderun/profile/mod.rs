@@ -65,9 +65,10 @@ pub fn check() -> anyhow::Result<()> {
     noderun_actors::profiling::Settings::from_env().map(drop).map_err(anyhow::Error::msg)
 }
 
+/// Runs `noderun profile`.
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let inputs = Inputs::read(&args.paths)?;
-    if inputs.traces.is_empty() && inputs.records.is_none() {
+    if inputs.is_empty() {
         warn(&inputs.warnings);
         let paths: Vec<_> = args.paths.iter().map(|path| path.display().to_string()).collect();
         let advice = "give Chrome-format traces, or the profile folder of a run with --profile";
@@ -77,15 +78,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     }
     let now_s = (clock::wall_ns() / 1_000_000_000) as u64;
     let folder = args.out.clone().unwrap_or_else(|| new_run_dir("profile", now_s, random_u64()));
-    for name in [TRACE_FILE, SUMMARY_FILE, FUSED_FILE] {
-        let Ok(output) = folder.join(name).canonicalize() else { continue };
-        if inputs.traces.iter().any(|trace| trace.path.canonicalize().is_ok_and(|p| p == output)) {
-            let output = output.display();
-            return Err(
-                BadInput(format!("{output} would be overwritten; choose another --out")).into()
-            );
-        }
-    }
+    check_overwrites(&inputs, &folder)?;
     let folder = RunFolder::create(folder).map_err(|error| BadInput(format!("{error:#}")))?;
 
     let analysis = Analysis::of(inputs);
@@ -98,6 +91,18 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         output::print(summary::text(&analysis))?;
     }
     output::note(written?);
+    Ok(())
+}
+
+/// Refuses a folder in which an output would replace one of the traces.
+fn check_overwrites(inputs: &Inputs, folder: &Path) -> Result<(), BadInput> {
+    for name in [TRACE_FILE, SUMMARY_FILE, FUSED_FILE] {
+        let Ok(output) = folder.join(name).canonicalize() else { continue };
+        if inputs.traces.iter().any(|trace| trace.path.canonicalize().is_ok_and(|p| p == output)) {
+            let output = output.display();
+            return Err(BadInput(format!("{output} would be overwritten; choose another --out")));
+        }
+    }
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use noderun_actors::profiling::clock::{ClockMap, History, Sample};
 
-use super::super::trace::{MAX_TIME_NS, MIN_TIME_NS};
+use crate::profile::trace::{MAX_TIME_NS, MIN_TIME_NS};
 
 /// A trace that begins this near to a reading of a clock is taken to count on that clock.
 const NEAR_NS: u64 = 7 * 24 * 3600 * 1_000_000_000;

@@ -8,9 +8,9 @@ use noderun_actors::profiling::spool::{STATUS_EVENT, Status};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::super::trace::{Event, Tracks, parse_micros, text};
 use super::activity::{Activity, Call, Named, Step, Total};
 use super::intervals::{Span, Union};
+use crate::profile::trace::{Event, Tracks, parse_micros, text};
 
 /// `B` events that nest deeper than this on one track are left out of the totals.
 const MAX_DEPTH: usize = 1024;

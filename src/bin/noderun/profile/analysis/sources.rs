@@ -6,11 +6,11 @@ use std::path::PathBuf;
 use noderun::profile::ClockOffset;
 use noderun_actors::profiling::format::Origins;
 
-use super::super::inputs::Trace;
-use super::super::show;
-use super::super::trace::Tracks;
 use super::activity::Activity;
 use super::clocks::{Clocks, Placement};
+use crate::profile::inputs::Trace;
+use crate::profile::show;
+use crate::profile::trace::Tracks;
 
 /// Times before this, in 2001, are not Unix times.
 const UNIX_TIMES_FROM_NS: i64 = 1_000_000_000_000_000_000;

@@ -6,9 +6,9 @@ use std::fmt::Write;
 use noderun_actors::units::show_size;
 use serde::Serialize;
 
-use super::super::analysis::{Analysis, Intervals, Rank, Span, median};
-use super::super::show;
 use crate::output::chart::{Axis, heat, polyline};
+use crate::profile::analysis::{Analysis, Intervals, Rank, Span, median};
+use crate::profile::show;
 
 /// A chart with a row per rank shows at most this many, evenly chosen, and the straggler.
 const MAX_ROWS: usize = 128;

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::super::in_parallel;
 use super::{Event, Tracks, read, text};
+use crate::profile::in_parallel;
 
 /// Each thread appends to the file in pieces of this size.
 const PIECE_BYTES: usize = 1 << 20;

@@ -22,6 +22,8 @@ pub enum Contents {
     Trace(Outline),
     /// A file of a noderun profile that is not a rank's trace.
     Own(Kind),
+    /// A file that a later version of noderun wrote, with what to tell the user.
+    Newer(String),
     /// Not a trace, for this reason.
     Other(String),
 }
@@ -80,7 +82,7 @@ fn read_from(
     let Reader { window, mut outline, is_trace, .. } = reader;
     if let Some(stamp) = &outline.header.stamp {
         match stamp.check() {
-            Err(why) => return Ok(Contents::Other(why)),
+            Err(why) => return Ok(Contents::Newer(why)),
             Ok(()) if stamp.kind != Kind::Rank => return Ok(Contents::Own(stamp.kind)),
             Ok(()) => {}
         }
@@ -319,6 +321,6 @@ mod tests {
             stamped(r#"{"version":1,"kind":"merged"}"#),
             (vec![], Contents::Own(Kind::Merged))
         );
-        assert!(matches!(stamped(r#"{"version":9,"kind":"rank"}"#).1, Contents::Other(_)));
+        assert!(matches!(stamped(r#"{"version":9,"kind":"rank"}"#).1, Contents::Newer(_)));
     }
 }
