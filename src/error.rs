@@ -124,6 +124,8 @@ pub(crate) fn from_failure(failure: Failure) -> Error {
             Error::Mismatch { call, field, ranks, message }
         }
         Failure::Timeout { ranks, .. } => Error::Timeout { ranks, message },
-        Failure::Interrupted { .. } | Failure::Aborted(_) => Error::Aborted { message },
+        Failure::Shortage { .. } | Failure::Interrupted { .. } | Failure::Aborted(_) => {
+            Error::Aborted { message }
+        }
     }
 }

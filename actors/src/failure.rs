@@ -57,6 +57,14 @@ pub enum Failure {
         /// The call, and what they were doing.
         message: String,
     },
+    /// Too few ranks are left to go on.
+    #[error("{message}")]
+    Shortage {
+        /// How many, and what became of the others.
+        message: String,
+        /// The exit status of the first rank that failed for good, or 1.
+        status: i32,
+    },
     /// A launcher was told to stop.
     #[error("the launcher on {host} got {}", signal_name(*signal))]
     Interrupted {
@@ -109,6 +117,7 @@ impl Failure {
         match self {
             Self::Setup(_) => 2,
             Self::Exited { exit, .. } => exit.status.as_shell_reports(),
+            Self::Shortage { status, .. } => *status,
             Self::Interrupted { signal, .. } => signal.saturating_add(128),
             _ => 1,
         }

@@ -132,7 +132,10 @@ fn an_elastic_job_ends_when_too_few_ranks_are_left_for_good() {
     assert_eq!(world.working_ranks(), [1, 2, 3]);
     world.kill_rank(2);
     world.run(seconds(1));
-    assert!(matches!(world.failure(world.launcher(0)), Some(Failure::Exited { rank: 2, .. })));
+    assert!(matches!(
+        world.failure(world.launcher(0)),
+        Some(Failure::Shortage { status: 137, .. })
+    ));
 }
 
 #[test]

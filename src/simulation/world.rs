@@ -110,12 +110,8 @@ impl World {
         } else {
             (Some(founders), None)
         };
-        let Settings { min_world_size, transport, .. } = self.settings;
-        self.spawn(
-            claim,
-            Some(Terms { nnodes, world_size, servers: 0, min_world_size, transport }),
-            None,
-        )
+        let min_world_size = self.settings.min_world_size;
+        self.spawn(claim, Some(Terms { nnodes, world_size, servers: 0, min_world_size }), None)
     }
 
     fn spawn(&mut self, claim: Claim, terms: Option<Terms>, launcher: Option<NodeId>) -> NodeId {
@@ -124,6 +120,7 @@ impl World {
             id,
             claim,
             terms,
+            manners: (&self.settings).into(),
             host: "host".into(),
             pid: id.0 as u32,
             contact: Arc::default(),

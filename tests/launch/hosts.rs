@@ -69,6 +69,21 @@ fn an_elastic_job_outlives_a_host_that_is_told_to_stop() {
 }
 
 #[test]
+fn an_elastic_job_that_runs_out_of_ranks_gives_every_host_the_first_failures_status() {
+    let script = "echo up; while [ ! -e go ]; do sleep 0.05; done; exit $((5 + RANK))";
+    let all = launchers::<3>("--min-world-size 2", script);
+    all.iter().for_each(|launcher| launcher.await_stdout("up"));
+    // Host 0 coordinates, so it hears of its own rank before it can hear of the other.
+    for host in [0, 2] {
+        std::fs::write(all[host].dir().join("go"), "").unwrap();
+        all[host].await_stderr(&format!("exited with code {}", 5 + host));
+    }
+    for launcher in all {
+        launcher.wait().exits(5).stderr_has("only 1 of the 2 ranks").leaves_nothing();
+    }
+}
+
+#[test]
 fn an_elastic_job_takes_a_host_back_and_a_new_one_in() {
     let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
     let script = "echo rank $RANK; while [ ! -e go ]; do sleep 0.05; done";

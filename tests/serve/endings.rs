@@ -150,3 +150,35 @@ fn bad_usage_is_refused_at_once() {
     let stranger = job.serve("server").env("NODERUN_SECRET", SECRET.replace('0', "1"));
     stranger.run().exits(2).stderr_has("another secret");
 }
+
+#[test]
+fn a_member_with_another_transport_or_heartbeat_timeout_is_refused() {
+    let job = Job::new();
+    let scheduler = job.serve("scheduler").spawn();
+    for (option, value) in [("--transport", "quic"), ("--heartbeat-timeout", "2m")] {
+        let launcher = job.launcher(&format!("{option} {value} --scheduler true"));
+        for member in [launcher, job.serve(&format!("server {option} {value}"))] {
+            member.run().exits(2).stderr_has(&format!("the job has {option}"));
+        }
+    }
+    job.launcher("--scheduler true").run().succeeds();
+    scheduler.wait().succeeds();
+}
+
+#[test]
+fn a_scheduler_holds_to_a_launchers_options_only_while_that_launcher_waits() {
+    for signal in [Signal::SIGINT, Signal::SIGKILL] {
+        let job = Job::new();
+        let scheduler = job.serve("scheduler").spawn();
+        let mistaken = job.launcher("--scheduler --nnodes 3 --node-rank 2 true").spawn();
+        let status = noderun(&format!("status {}", scheduler.pid()));
+        scheduler.until("the first launcher", || {
+            status.clone().run().stdout.contains("1 of 3 hosts").then_some(())
+        });
+        job.launcher("--scheduler true").run().exits(2).stderr_has("the job has --nnodes 3");
+        mistaken.signal(signal);
+        mistaken.wait().leaves_nothing();
+        job.launcher("--scheduler true").run().succeeds();
+        scheduler.wait().succeeds();
+    }
+}

@@ -138,6 +138,7 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
         id: shared.id(),
         claim,
         terms,
+        manners: (&config.settings).into(),
         host,
         pid: std::process::id(),
         contact: Arc::new(shared.contact().clone()),
@@ -179,9 +180,8 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
 }
 
 fn application(config: &Config) -> (Claim, Option<Terms>) {
-    let crate::Settings { servers, min_world_size, transport, .. } = config.settings;
-    let terms =
-        |nnodes, world_size| Some(Terms { nnodes, world_size, servers, min_world_size, transport });
+    let crate::Settings { servers, min_world_size, .. } = config.settings;
+    let terms = |nnodes, world_size| Some(Terms { nnodes, world_size, servers, min_world_size });
     match config.seat {
         Seat::Launcher { node_rank, nnodes, world_size, slots } => {
             (Claim::Launcher { node_rank, slots }, terms(Some(nnodes), world_size))

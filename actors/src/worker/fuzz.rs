@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use noderun_transport::{MeshId, NodeId, Transport, codec};
+use noderun_transport::{MeshId, NodeId, codec};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde::Serialize;
@@ -35,13 +35,8 @@ fn applicant(rank: usize) -> Applicant {
     Applicant {
         id: NodeId(rank as u64),
         claim: Claim::Rank { rank },
-        terms: Some(Terms {
-            nnodes,
-            world_size,
-            servers: 0,
-            min_world_size,
-            transport: Transport::Auto,
-        }),
+        terms: Some(Terms { nnodes, world_size, servers: 0, min_world_size }),
+        manners: (&Settings::default()).into(),
         host: "h".into(),
         pid: 1,
         contact: Arc::default(),

@@ -10,7 +10,7 @@ use noderun_transport::NodeId;
 use super::joining::duplicate;
 use super::message::{Applicant, Claim, Message, Outsiders, Report};
 use super::{Event, Membership, Output, lost};
-use crate::{Exit, Failure, Member, Roster};
+use crate::{Exit, Failure, Loss, Member, Roster};
 
 /// A rank that fails leaves the job in good order on its way out. Its launcher keeps that to
 /// itself for this long, so that the exit status, and not the departure, is the first cause.
@@ -21,6 +21,8 @@ pub(super) struct Children {
     pub outsiders: Outsiders,
     /// Members that have said goodbye and not exited yet, and since when.
     leaving: BTreeMap<NodeId, Duration>,
+    /// Members whose port has closed, and since when. Their exit status is awaited likewise.
+    vanished: BTreeMap<NodeId, Duration>,
     /// Members that have exited or said goodbye, so that dropping them is no news.
     ended: BTreeSet<NodeId>,
     /// By rank, the latest process that exited while it waited to join.
@@ -44,7 +46,7 @@ impl Membership {
         let applicant = self.children.outsiders.joining.remove(&rank).map(|child| child.id);
         self.children.stillborn.extend(applicant.map(|id| (rank, (id, exit.clone()))));
         if !restarts {
-            self.children.outsiders.retired.insert(rank, exit.is_success());
+            self.children.outsiders.retired.insert(rank, exit.status.as_shell_reports());
         }
         let member = self.child(rank).map(|member| member.id);
         self.note_exit(
@@ -129,7 +131,17 @@ impl Membership {
         let losses: Vec<Report> = working
             .filter_map(|child| Some(lost(child, self.liveness.suspicion(child.id)?)))
             .collect();
+        let vanished_before = std::mem::take(&mut self.children.vanished);
         for report in losses {
+            if let (Failure::Lost { how: Loss::Vanished, .. }, &[id]) =
+                (&report.failure, &report.culprits[..])
+            {
+                let since = vanished_before.get(&id).map_or(now, |&since| since);
+                self.children.vanished.insert(id, since);
+                if now - since < EXIT_PATIENCE {
+                    continue;
+                }
+            }
             self.add_report(report);
         }
         let waiting = self.children.outsiders.joining.len();

@@ -1,6 +1,6 @@
 //! What the coordinator does: it screens applicants, weighs reports, and proposes rosters.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use noderun_transport::NodeId;
@@ -22,10 +22,12 @@ pub(super) struct Office {
     pub founder: Option<(u64, u64)>,
     /// Launchers, servers and direct ranks that wait for a place, and since when.
     applicants: BTreeMap<NodeId, (Applicant, Duration)>,
-    /// A scheduler has no terms of its own, and takes those of its first applicant.
+    /// A scheduler has no terms of its own, and keeps those on which it founded the job.
     adopted_terms: Option<Terms>,
     /// Each launcher's latest word on its ranks that are not members.
     outsiders: BTreeMap<NodeId, Outsiders>,
+    /// The first rank that was heard to have failed for good, and its exit status.
+    first_failed: Option<(usize, i32)>,
     pub proposer: Option<Proposer>,
     last_round: u64,
     /// What the job is waiting for, and since when.
@@ -43,6 +45,18 @@ impl Office {
         self.applicants.keys().copied()
     }
 
+    /// Of the applicants that have terms, the one that has waited longest.
+    fn senior(&self) -> Option<&Applicant> {
+        let with_terms =
+            self.applicants.values().filter(|(applicant, _)| applicant.terms.is_some());
+        with_terms.min_by_key(|&(_, since)| since).map(|(applicant, _)| applicant)
+    }
+
+    /// Until the job is founded, they go with the applicant that brought them.
+    fn terms(&self) -> Option<&Terms> {
+        self.adopted_terms.as_ref().or_else(|| self.senior()?.terms.as_ref())
+    }
+
     /// Returns whether that is news.
     pub fn note_outsiders(&mut self, launcher: NodeId, outsiders: Outsiders) -> bool {
         let known = self.outsiders.entry(launcher).or_default();
@@ -50,6 +64,7 @@ impl Office {
     }
 
     pub fn begin_epoch(&mut self, roster: &Roster) {
+        self.adopted_terms = self.terms().cloned();
         self.applicants.retain(|&id, _| roster.member(id).is_none());
         self.outsiders.retain(|&id, _| roster.member(id).is_some());
         (self.founder, self.proposer, self.missing) = (None, None, None);
@@ -65,7 +80,7 @@ impl Office {
 
 impl Membership {
     pub(super) fn terms(&self) -> Option<&Terms> {
-        self.me.terms.as_ref().or(self.office.adopted_terms.as_ref())
+        self.me.terms.as_ref().or_else(|| self.office.terms())
     }
 
     /// What applicants are waiting for.
@@ -97,7 +112,6 @@ impl Membership {
                     Message::Refuse(reason)
                 }
                 None => {
-                    self.office.adopted_terms = self.terms().or(applicant.terms.as_ref()).cloned();
                     self.office.applicants.entry(id).or_insert((applicant, self.liveness.now()));
                     Message::Wait(self.missing())
                 }
@@ -107,23 +121,28 @@ impl Membership {
     }
 
     fn objection(&self, applicant: &Applicant) -> Option<String> {
-        if let Some(theirs) = &applicant.terms {
-            let conflict =
-                self.terms().and_then(|ours| ours.conflict(theirs, self.roster.is_some()));
-            if let Some(reason) = theirs.fault(applicant.claim).or(conflict) {
-                return Some(reason);
-            }
-        } else if !matches!(applicant.claim, Claim::Server { .. }) {
-            return Some("it did not say what job it expects".into());
+        let fault = match (&applicant.terms, applicant.claim) {
+            (Some(theirs), claim) => theirs.fault(claim),
+            (None, Claim::Server { .. }) => None,
+            (None, _) => Some("it did not say what job it expects".into()),
+        };
+        if let Some(reason) = fault.or_else(|| self.me.manners.conflict(applicant.manners)) {
+            return Some(reason);
         }
         // A restarted node may find its old self still listed. Only a sign of life from that one,
-        // clearly after the newcomer first applied, makes the newcomer a duplicate.
+        // clearly after the newcomer first applied, counts against the newcomer.
         let since = self
             .office
             .applicants
             .get(&applicant.id)
             .map_or(self.liveness.now(), |&(_, since)| since);
         let is_alive = |id| id == self.me.id || self.liveness.heard_since(id, since + BEAT);
+        let are_terms_settled = self.me.terms.is_some()
+            || self.roster.is_some()
+            || self.office.senior().is_some_and(|senior| is_alive(senior.id));
+        if let Some(reason) = self.conflict_with(applicant).filter(|_| are_terms_settled) {
+            return Some(reason);
+        }
         let rivals = self.rivals(applicant).map(|rival| (rival.id, &rival.host, rival.pid));
         let incumbents =
             self.members().filter(|member| Claim::of(member).clashes_with(applicant.claim));
@@ -137,6 +156,10 @@ impl Membership {
         is_full.then(|| {
             "it has all its members, and only a job with --min-world-size takes more".into()
         })
+    }
+
+    fn conflict_with(&self, applicant: &Applicant) -> Option<String> {
+        self.terms()?.conflict(applicant.terms.as_ref()?, self.roster.is_some())
     }
 
     /// Those that asked for the same place earlier, this node included.
@@ -156,8 +179,8 @@ impl Membership {
         self.office.applicants.retain(|&id, _| self.liveness.suspicion(id).is_none());
     }
 
-    /// The applicants whose place nobody else has asked for. A contest ends when the earlier one
-    /// is heard again, or found dead.
+    /// The applicants whose terms fit, and whose place nobody else has asked for. A contest ends
+    /// when the earlier one is heard again, or found dead.
     pub(super) fn eligible_applicants(&self) -> impl Iterator<Item = &Applicant> {
         let mut claims = BTreeMap::<Claim, usize>::new();
         let waiting = || self.office.applicants.values().map(|(applicant, _)| applicant);
@@ -166,6 +189,7 @@ impl Membership {
         }
         waiting().filter(move |applicant| {
             applicant.claim.place().is_none_or(|place| claims[&place] == 1)
+                && self.conflict_with(applicant).is_none()
         })
     }
 
@@ -268,15 +292,19 @@ impl Membership {
     fn review_shortage(&mut self) {
         let Some(roster) = self.roster.clone() else { return };
         let (children, absent) = self.roll_call(&roster);
-        let is_gathering = !children.is_empty() && roster.ranks().all(|rank| self.has_left(rank));
+        let joined = children.len();
+        let is_gathering = joined > 0 && roster.ranks().all(|rank| self.has_left(rank));
         let retired = roster
             .launchers()
             .filter_map(|launcher| self.outsiders_of(launcher))
-            .flat_map(|outsiders| &outsiders.retired);
-        let retired: BTreeSet<usize> = retired
-            .filter(|&(_, &succeeded)| is_gathering || !succeeded)
-            .map(|(&rank, _)| rank)
-            .collect();
+            .flat_map(|outsiders| outsiders.retired.clone());
+        let retired: BTreeMap<usize, i32> =
+            retired.filter(|&(_, status)| is_gathering || status != 0).collect();
+        // A rank that has come back with its host is no longer to blame.
+        let mut failed = retired.iter().map(|(&rank, &status)| (rank, status));
+        self.office.first_failed = (self.office.first_failed)
+            .filter(|(rank, _)| retired.contains_key(rank))
+            .or_else(|| failed.find(|&(_, status)| status != 0));
         let seats: usize = roster.launchers().map(|launcher| launcher.ranks().len()).sum();
         let left = if roster.seats.is_empty() {
             roster.ranks().count()
@@ -292,9 +320,9 @@ impl Membership {
             )),
             (true, _) => Some(format!(
                 "{} exited without joining the job, which the others wait for",
-                show_ranks(retired)
+                show_ranks(retired.into_keys())
             )),
-            (false, true) if !absent.is_empty() => Some(ranks_missing(children.len(), absent)),
+            (false, true) if !absent.is_empty() => Some(ranks_missing(joined, absent)),
             _ => None,
         };
         let Some(missing) = self.office.missing.clone() else {
@@ -311,21 +339,10 @@ impl Membership {
                 .trouble()
                 .map(|report| report.failure.to_string())
                 .chain(roster.losses.clone());
-            let reason = causes.fold(missing, |reason, cause| format!("{reason}; {cause}"));
-            let first_exit = self
-                .trouble()
-                .map(|report| report.failure)
-                .find(|failure| matches!(failure, Failure::Exited { .. }));
-            if first_exit.is_some() {
-                self.outputs.push(Output::Notice(reason.clone()));
-            }
-            self.end(
-                Report {
-                    culprits: Vec::new(),
-                    failure: first_exit.unwrap_or(Failure::Aborted(reason)),
-                },
-                true,
-            );
+            let message = causes.fold(missing, |message, cause| format!("{message}; {cause}"));
+            let status = self.office.first_failed.map_or(1, |(_, status)| status);
+            let failure = Failure::Shortage { message, status };
+            self.end(Report { culprits: Vec::new(), failure }, true);
         } else if self.office.notice_is_due(waited) {
             self.outputs
                 .push(Output::Notice(format!("waiting for {}: {missing}", show_duration(waited))));

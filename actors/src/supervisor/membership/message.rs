@@ -5,12 +5,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use noderun_transport::{Contact, NodeId, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::paxos;
-use crate::{Failure, Member, Role, Roster};
+use crate::{Failure, Member, Role, Roster, Settings};
 
 /// A message between two members.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,8 +64,8 @@ pub struct Beat {
 pub struct Outsiders {
     /// Those that ask to join, by rank.
     pub joining: BTreeMap<usize, Applicant>,
-    /// Those that have ended for good, and whether they succeeded.
-    pub retired: BTreeMap<usize, bool>,
+    /// Those that have ended for good, with their exit statuses.
+    pub retired: BTreeMap<usize, i32>,
 }
 
 /// Something that has gone wrong.
@@ -85,6 +86,8 @@ pub struct Applicant {
     pub claim: Claim,
     /// The job as it was told of it. A server or a launcher's child takes the job as it is.
     pub terms: Option<Terms>,
+    /// How it means to talk to the others.
+    pub manners: Manners,
     /// Its host's name.
     pub host: String,
     /// Its process id there.
@@ -114,8 +117,21 @@ pub struct Terms {
     pub servers: usize,
     /// The fewest ranks of an elastic job.
     pub min_world_size: Option<usize>,
+}
+
+/// What all members of a job must agree on, its servers too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Manners {
     /// The links.
     pub transport: Transport,
+    /// How long a member may be silent.
+    pub silence_timeout: Duration,
+}
+
+impl From<&Settings> for Manners {
+    fn from(settings: &Settings) -> Self {
+        Self { transport: settings.transport, silence_timeout: settings.silence_timeout() }
+    }
 }
 
 impl Applicant {

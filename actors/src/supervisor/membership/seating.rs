@@ -1,12 +1,14 @@
 //! Who gets which place: the first roster, and each one after it.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::ops::Range;
 
 use noderun_transport::NodeId;
 
-use super::message::{Applicant, Claim, Terms};
+use super::message::{Applicant, Claim, Manners, Terms};
 use crate::roster::show_numbers;
+use crate::units::show_duration;
 use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, show_ranks};
 
 impl Terms {
@@ -53,14 +55,26 @@ impl Terms {
             ("world size", sized(self), sized(theirs), may_grow),
             ("--servers", self.servers.to_string(), theirs.servers.to_string(), founded),
             ("--min-world-size", show(self.min_world_size), show(theirs.min_world_size), false),
-            ("--transport", self.transport.to_string(), theirs.transport.to_string(), false),
         ];
         let (name, ours, theirs, _) =
             fields.into_iter().find(|(_, ours, theirs, free)| ours != theirs && !free)?;
-        Some(format!(
-            "the job has {name} {ours}, and this node {theirs}; start all with the same options"
-        ))
+        Some(disagreement(name, ours, theirs))
     }
+}
+
+impl Manners {
+    /// Why a node with the manners `theirs` cannot join a job with these.
+    pub(super) fn conflict(self, theirs: Self) -> Option<String> {
+        if self.transport != theirs.transport {
+            return Some(disagreement("--transport", self.transport, theirs.transport));
+        }
+        let [ours, theirs] = [self, theirs].map(|side| show_duration(side.silence_timeout));
+        (ours != theirs).then(|| disagreement("--heartbeat-timeout", ours, theirs))
+    }
+}
+
+fn disagreement(option: &str, ours: impl Display, theirs: impl Display) -> String {
+    format!("the job has {option} {ours}, and this node {theirs}; start all with the same options")
 }
 
 /// Why a job cannot be founded.

@@ -35,8 +35,6 @@ pub enum Ending {
 
 pub struct Failed {
     pub cause: Failure,
-    /// In an elastic job that ran out of ranks, the first that this host lost for good.
-    pub first_retired: Option<Failure>,
     /// This host's ranks that were still running then.
     pub stopped: Vec<usize>,
     /// Whether every launcher is still there to meet again.
@@ -80,7 +78,6 @@ impl<'a> Attempt<'a> {
             Err(cause) => {
                 return Ending::Failed(Failed {
                     cause,
-                    first_retired: None,
                     stopped: Vec::new(),
                     has_all_hosts: false,
                     is_speaker: true,
@@ -242,9 +239,7 @@ impl<'a> Attempt<'a> {
             self.roster.is_some() && !launchers().any(|launcher| is_lost(&launcher));
         let speaker = launchers().find(|launcher| !is_lost(launcher));
         let is_speaker = speaker.is_none_or(|speaker| speaker.id == self.system.id());
-        let first_retired =
-            self.recovery.first_retired().filter(|_| matches!(cause, Failure::Aborted(_)));
-        Ending::Failed(Failed { cause, first_retired, stopped, has_all_hosts, is_speaker })
+        Ending::Failed(Failed { cause, stopped, has_all_hosts, is_speaker })
     }
 
     /// Ends the job because of a signal. An elastic job only loses this host, unless it was Ctrl-C.

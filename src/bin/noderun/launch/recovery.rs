@@ -17,8 +17,6 @@ pub struct Recovery {
     pub dropped: BTreeSet<usize>,
     /// Each rank's latest failure.
     failures: HashMap<usize, Failure>,
-    /// The first rank that failed for good.
-    first_retired: Option<usize>,
 }
 
 impl Recovery {
@@ -30,10 +28,7 @@ impl Recovery {
     pub fn failed(&mut self, rank: usize, failure: Failure, now: Instant) -> Option<u32> {
         self.failures.insert(rank, failure);
         let restart = self.next_restart(rank);
-        match restart {
-            Some(count) => drop(self.restarts.insert(rank, (count, now))),
-            None => drop(self.first_retired.get_or_insert(rank)),
-        }
+        self.restarts.extend(restart.map(|count| (rank, (count, now))));
         restart
     }
 
@@ -57,11 +52,6 @@ impl Recovery {
     pub fn knows(&self, loss: &str) -> bool {
         self.failures.values().any(|failure| failure.to_string() == loss)
     }
-
-    /// What a job that ran out of ranks is blamed on.
-    pub fn first_retired(&self) -> Option<Failure> {
-        self.failures.get(&self.first_retired?).cloned()
-    }
 }
 
 #[cfg(test)]
@@ -82,7 +72,6 @@ mod tests {
         assert_eq!(recovery.failed(1, failure("c"), now), None);
         recovery.is_closing = true;
         assert_eq!(recovery.failed(2, failure("d"), now), None);
-        assert_eq!(recovery.first_retired(), Some(failure("c")));
     }
 
     #[test]

@@ -13,8 +13,8 @@ use crate::output::printable;
 
 /// Tells of an attempt's first cause, apart from all that followed, and gives the exit status.
 pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option<u32>) -> u8 {
-    let Failed { cause, first_retired, stopped, is_speaker, .. } = failed;
-    let status = first_retired.as_ref().unwrap_or(cause).exit_status();
+    let Failed { cause, stopped, is_speaker, .. } = failed;
+    let status = cause.exit_status();
     let status = u8::try_from(status).ok().filter(|&status| status != 0).unwrap_or(1);
     if status == 128 + Signal::SIGPIPE as u8 && console.stdout_failure().is_some() {
         // As with `| head`: the reader has all that it wanted.
