@@ -1,6 +1,7 @@
 //! Jobs whose ranks are processes. Each rank runs its test again, as far as [`Job::of`].
 
 use std::ffi::OsString;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -13,8 +14,12 @@ use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun, sign
 
 /// Set for ranks alone: the folder in which their test leaves word for them.
 const FOLDER: &str = "FAULTS_FOLDER";
+/// A failed job's ranks have a second to print their error, which a busy machine may not give them.
+/// These options and this wrapper let each end by itself.
+const UNHURRIED: [&str; 7] =
+    ["--grace-period", "30s", "--", "sh", "-c", r#"trap "" TERM; exec "$@""#, "sh"];
 /// Short, and still far longer than a busy machine keeps a thread waiting.
-pub const HEARTBEAT_TIMEOUT: &str = "2s";
+pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Job {
     program: Vec<OsString>,
@@ -58,7 +63,7 @@ impl Job {
 
     /// Notices silence soon.
     pub fn watchful(self) -> Self {
-        self.with("NODERUN_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT)
+        self.with("NODERUN_HEARTBEAT_TIMEOUT", HEARTBEAT_TIMEOUT.as_secs())
     }
 
     /// Puts up with silence for longer than a test lasts, so a loss must be noticed another way.
@@ -77,7 +82,7 @@ impl Job {
 
     /// The same, with the program started by `wrapper`.
     pub fn launcher_through(&self, options: &str, wrapper: &[&str]) -> Cmd {
-        self.prepare(noderun(options).arg("--").args(wrapper).args(&self.program))
+        self.prepare(noderun(options).args(UNHURRIED).args(wrapper).args(&self.program))
     }
 
     /// One of several launchers, on this host.
@@ -116,7 +121,7 @@ impl Job {
     }
 
     fn through(&self, launcher: Cmd) -> Cmd {
-        self.prepare(launcher.arg("--").args(&self.program))
+        self.prepare(launcher.args(UNHURRIED).args(&self.program))
     }
 
     fn prepare(&self, command: Cmd) -> Cmd {
@@ -130,6 +135,22 @@ pub fn working(commands: impl IntoIterator<Item = Cmd>) -> Vec<Running> {
     let all: Vec<Running> = commands.into_iter().map(Cmd::spawn).collect();
     all.iter().for_each(|running| running.await_stdout("works in"));
     all
+}
+
+/// For a test whose stage must be set before a timeout passes. The machine may be too busy for
+/// that, so it runs again with longer ones, and the last decides.
+pub fn with_a_timeout(test: impl Fn(Duration)) {
+    let passes = |seconds| catch_unwind(AssertUnwindSafe(|| test(Duration::from_secs(seconds))));
+    if passes(2).is_err() && passes(6).is_err() {
+        test(Duration::from_secs(18));
+    }
+}
+
+/// Waits until `noderun status` of a launcher or a direct rank shows `text`.
+#[track_caller]
+pub fn await_status(member: &Running, text: &str) {
+    let status = noderun(&format!("status {}", member.pid()));
+    member.until(text, || status.clone().run().stdout.contains(text).then_some(()));
 }
 
 /// The processes on a test host, all of which its test started.

@@ -1,38 +1,50 @@
 //! Ranks that start in any order, twice, late, again or never.
 
 use std::net::UdpSocket;
-use std::time::Duration;
 
 use nix::sys::signal::Signal::SIGSTOP;
 
-use crate::job::{Job, all_fail, all_succeed, assert_has, shared_error, train, working};
+use crate::job::{
+    Job, all_fail, all_succeed, assert_has, await_status, shared_error, train, with_a_timeout,
+    working,
+};
 
 #[test]
 fn the_coordinator_may_start_last() {
     let job = Job::of(train);
     job.release();
     let mut ranks = vec![job.rank(2, 3).spawn(), job.rank(1, 3).spawn()];
-    std::thread::sleep(Duration::from_secs(1));
+    ranks.iter().for_each(|rank| await_status(rank, "the rendezvous does not answer"));
     ranks.push(job.rank(0, 3).spawn());
     assert_eq!(all_succeed(ranks).matches("works in [0, 1, 2]").count(), 3);
 }
 
 #[test]
 fn a_rank_that_never_arrives_is_named_on_all_that_did() {
-    let job = Job::of(train).with("NODERUN_TIMEOUT", "3s");
-    let stdout = all_fail([0, 1, 3].map(|rank| job.rank(rank, 4).spawn()));
-    for rank in [0, 1, 3] {
-        assert_has(&shared_error(&stdout, &[rank]), &["Join", "3 of 4 ranks", "missing: rank 2"]);
-    }
+    with_a_timeout(|timeout| {
+        let job = Job::of(train).with("NODERUN_TIMEOUT", timeout.as_secs());
+        let stdout = all_fail([0, 1, 3].map(|rank| job.rank(rank, 4).spawn()));
+        for rank in [0, 1, 3] {
+            assert_has(
+                &shared_error(&stdout, &[rank]),
+                &["Join", "3 of 4 ranks", "missing: rank 2"],
+            );
+        }
+    });
 }
 
 #[test]
 fn a_host_that_never_arrives_is_named() {
-    let job = Job::of(train).with("NODERUN_TIMEOUT", "3s");
-    for launcher in [0, 2].map(|host| job.one_of(3, host, "").spawn()) {
-        let outcome = launcher.wait().fails().leaves_nothing().stderr_has("missing: node rank 1");
-        println!("{}", outcome.stderr);
-    }
+    with_a_timeout(|timeout| {
+        let job = Job::of(train).with("NODERUN_TIMEOUT", timeout.as_secs());
+        for launcher in [0, 2].map(|host| job.one_of(3, host, "").spawn()) {
+            launcher
+                .wait()
+                .fails()
+                .leaves_nothing()
+                .stderr_has("2 of 3 hosts joined; missing: node rank 1");
+        }
+    });
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use noderun::ndarray::Array2;
 use noderun::{Algorithm, Builder, Error, Group, Node, Op, Result, Transport};
 
-use crate::job::{Job, all_fail, assert_has, shared_error};
+use crate::job::{Job, all_fail, assert_has, shared_error, with_a_timeout};
 use crate::support::DEADLINE;
 
 /// The error that all four ranks get from `program`, or from finishing.
@@ -30,7 +30,9 @@ fn assert_named(field: &str, sides: [&str; 2], call: impl Fn(&Group, bool) -> Re
         let Error::Mismatch { call: 2, field: named, ranks, message, .. } = &error else {
             panic!("{error}")
         };
-        assert_eq!((&**named, &**ranks), (field, &[2][..]), "{message}");
+        assert_eq!(named, field, "{message}");
+        // If only ranks 2 and 3 have got this far, nothing tells which is the odd one.
+        assert!(*ranks == [2] || message.contains("ranks 0-1 had not made it"), "{message}");
         assert_has(
             message,
             &sides.map(|side| format!("{side} at {}:", file!())).each_ref().map(|it| &**it),
@@ -124,26 +126,30 @@ fn a_mismatch_ends_an_elastic_job_too() {
 
 #[test]
 fn ranks_that_never_call_are_listed() {
-    let error = error_of(Node::builder().timeout(Duration::from_secs(3)), |world| {
-        world.barrier()?;
-        while world.rank() >= 2 {
-            world.check()?;
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        world.barrier()
+    with_a_timeout(|timeout| {
+        let error = error_of(Node::builder().timeout(timeout), |world| {
+            world.barrier()?;
+            while world.rank() >= 2 {
+                world.check()?;
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            world.barrier()
+        });
+        assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [2, 3]), "{error}");
+        assert_has(&error.to_string(), &["barrier (call 2)", "own code, after barrier (call 1)"]);
     });
-    assert!(matches!(&error, Error::Timeout { ranks, .. } if *ranks == [2, 3]), "{error}");
-    assert_has(&error.to_string(), &["barrier (call 2)", "own code, after barrier (call 1)"]);
 }
 
 #[test]
 fn ranks_that_wait_for_each_other_in_different_groups_are_shown_where_they_are() {
-    let error = error_of(Node::builder().timeout(Duration::from_secs(3)), |world| {
-        let twin = world.split(0)?;
-        if world.rank() == 2 { twin.barrier() } else { world.barrier() }
+    with_a_timeout(|timeout| {
+        let error = error_of(Node::builder().timeout(timeout), |world| {
+            let twin = world.split(0)?;
+            if world.rank() == 2 { twin.barrier() } else { world.barrier() }
+        });
+        assert!(matches!(error, Error::Timeout { .. }), "{error}");
+        assert_has(&error.to_string(), &["is in barrier", "of the group of ranks 0-3"]);
     });
-    assert!(matches!(error, Error::Timeout { .. }), "{error}");
-    assert_has(&error.to_string(), &["is in barrier", "of the group of ranks 0-3"]);
 }
 
 #[test]

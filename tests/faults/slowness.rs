@@ -4,32 +4,42 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use noderun::{Error, Node};
+use noderun_actors::topology::own_cpus;
 
-use crate::job::{Job, all_succeed, assert_has, shared_error, train};
-use crate::support::signal;
+use crate::job::{
+    HEARTBEAT_TIMEOUT, Job, all_succeed, assert_has, is_released, shared_error, train,
+    with_a_timeout,
+};
+use crate::support::{DEADLINE, signal};
 
 #[test]
 fn a_rank_that_spins_for_ten_timeouts_stays_in_and_is_named() {
     let job = Job::of(|node| {
         node.world().barrier()?;
         let started = Instant::now();
-        while node.rank() == 1 && started.elapsed() < Duration::from_secs(10) {
+        while node.rank() == 1 && (started.elapsed() < 10 * HEARTBEAT_TIMEOUT || !is_released()) {
             std::hint::spin_loop();
         }
         node.world().barrier()?;
         node.finish()
-    });
-    let launcher = job.launcher("-n 3 --heartbeat-timeout 1s").under(["taskset", "-c", "0"]);
-    let outcome = launcher.run().succeeds().stderr_has("barrier (call 2) at tests/faults/slow");
-    println!("{}", outcome.stderr);
-    assert_has(&outcome.stderr, &["for rank 1: rank 1 on", "is running its own code"]);
-    assert!(outcome.stderr.matches("has waited").count() <= 2, "{outcome}");
+    })
+    .watchful();
+    let cpu = own_cpus().unwrap().iter().next().unwrap().to_string();
+    let launcher =
+        job.launcher("-n 3").under(["taskset", "-c", &cpu]).deadline(2 * DEADLINE).spawn();
+    launcher.await_stderr("is running its own code");
+    job.release();
+    let outcome = launcher.wait().succeeds().stderr_has("barrier (call 2) at tests/faults/slow");
+    assert_has(&outcome.stderr, &["for rank 1: rank 1 on"]);
+    // Two ranks wait, and only one speaks, ever more rarely.
+    let most = (outcome.elapsed.as_secs() / 4).ilog2() as usize + 2;
+    assert!(outcome.stderr.matches("has waited").count() <= most, "{outcome}");
 }
 
 #[test]
 fn a_frozen_rank_ends_a_strict_job() {
     let job = Job::of(train).watchful();
-    let launcher = job.launcher("-n 3 --grace-period 100ms").spawn();
+    let launcher = job.launcher("-n 3").spawn();
     launcher.await_stdout("works in");
     signal(launcher.rank_pid(1), SIGSTOP);
     let outcome = launcher.wait().exits(1).leaves_nothing().stderr_has("--heartbeat-timeout");
@@ -80,21 +90,23 @@ fn a_job_that_is_frozen_as_a_whole_loses_nobody() {
 
 #[test]
 fn an_elastic_job_drops_a_rank_that_is_later_than_the_timeout() {
-    let run = |node: Node| {
-        while node.rank() == 1 {
-            match node.world().check() {
-                Ok(()) => std::thread::sleep(Duration::from_millis(10)),
-                Err(error) => return Ok(error),
+    with_a_timeout(|timeout| {
+        let run = |node: Node| {
+            while node.rank() == 1 {
+                match node.world().check() {
+                    Ok(()) => std::thread::sleep(Duration::from_millis(10)),
+                    Err(error) => return Ok(error),
+                }
             }
-        }
-        let error = node.world().barrier().unwrap_err();
-        node.regroup()?.barrier().map(|()| error)
-    };
-    let builder = Node::builder().min_world_size(2).timeout(Duration::from_secs(3));
-    let errors = builder.local(3, run).unwrap();
-    assert!(matches!(&errors[0], Error::Regroup { lost, .. } if *lost == [1]), "{errors:#?}");
-    assert!(matches!(&errors[1], Error::Lost { ranks, .. } if *ranks == [1]), "{errors:#?}");
-    assert_has(&errors[2].to_string(), &["rank 1 on", "own code", "--timeout"]);
+            let error = node.world().barrier().unwrap_err();
+            node.regroup()?.barrier().map(|()| error)
+        };
+        let builder = Node::builder().min_world_size(2).timeout(timeout);
+        let errors = builder.local(3, run).unwrap();
+        assert!(matches!(&errors[0], Error::Regroup { lost, .. } if *lost == [1]), "{errors:#?}");
+        assert!(matches!(&errors[1], Error::Lost { ranks, .. } if *ranks == [1]), "{errors:#?}");
+        assert_has(&errors[2].to_string(), &["rank 1 on", "own code", "--timeout"]);
+    });
 }
 
 #[test]

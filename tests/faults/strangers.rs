@@ -33,10 +33,11 @@ fn ranks_that_do_not_belong_are_refused() {
         assert_refused(wrong_secret, 1, &["another secret", "NODERUN_SECRET"]);
         assert_refused(job.rank(1, 2).env("NODERUN_JOB_ID", "theirs"), 1, &["ours", "theirs"]);
         assert_refused(job.rank(1, 2).env("NODERUN_TRANSPORT", "tcp"), 1, &["--transport auto"]);
-        for rank in [0, 1] {
-            let holder = format!("rank {rank} is taken by process {}", ranks[rank].pid());
-            assert_refused(job.rank(rank, 2), rank, &[&holder]);
-        }
+        let holder = |rank: usize| format!("rank {rank} is taken by process {}", ranks[rank].pid());
+        assert_refused(job.rank(1, 2), 1, &[&holder(1)]);
+        // A second rank 0 finds its port held, and asks only briefly who holds it.
+        let error = shared_error(&job.rank(0, 2).run().fails().stdout, &[0]);
+        assert!(error.contains(&holder(0)) || error.contains("cannot listen on UDP"), "{error}");
         assert_undisturbed(&job, ranks);
     }
 }
@@ -74,7 +75,7 @@ fn a_rank_that_its_own_launcher_refuses_fails_at_once_on_any_host() {
 }
 
 /// The ports on which this process listens, by the kernel's table of `protocol`.
-fn ports_of(pid: u32, protocol: &str) -> Vec<u16> {
+fn ports_of(pid: u32, protocol: &str) -> HashSet<u16> {
     let files = std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().flatten();
     let sockets: HashSet<_> = files.filter_map(|file| file.path().read_link().ok()).collect();
     let listener = |line: &str| {
@@ -109,8 +110,12 @@ fn garbage_sent_to_the_jobs_own_ports_disturbs_nothing() {
         let ranks = job.start_ranks(2);
         let (sender, mut held) = (UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), Vec::new());
         for rank in &ranks {
-            let (udp, tcp) = (ports_of(rank.pid(), "udp"), ports_of(rank.pid(), "tcp"));
-            assert_eq!((udp.len(), tcp.len()), (2, usize::from(transport != "quic")));
+            // The kernel's tables skip or repeat lines while other sockets come and go.
+            let (udp, tcp) = rank.until("its listeners", || {
+                let (udp, tcp) = (ports_of(rank.pid(), "udp"), ports_of(rank.pid(), "tcp"));
+                (udp.len() == 2 && tcp.len() == usize::from(transport != "quic"))
+                    .then_some((udp, tcp))
+            });
             for start in starts.iter().cycle().take(120) {
                 for &port in &udp {
                     sender.send_to(&garbage(start), (Ipv4Addr::LOCALHOST, port)).unwrap();

@@ -21,8 +21,9 @@ fn seconds_until(members: &[Running], start: f64, text: &str, count: usize) -> f
 #[test]
 fn a_mismatch() {
     let job = Job::of(|node| {
-        node.world().barrier()?;
+        // Before the barrier, in which a slow rank may already get the others' error.
         say("calls");
+        node.world().barrier()?;
         match std::env::var("ROOTS").is_ok() {
             // Each waits for another, so no rank ever sees a wrong header.
             true => node.world().broadcast(&mut [0u8], (node.rank() + 1) % 4),

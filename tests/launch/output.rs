@@ -1,7 +1,9 @@
 //! Whole lines, logs, standard input and terminals.
 
+use nix::sys::signal::Signal;
+
 use crate::shell;
-use crate::support::{Cmd, NODERUN, noderun};
+use crate::support::{Cmd, NODERUN, noderun, signal};
 
 /// A command line for bash, in which `$0` is noderun.
 fn bash(line: &str) -> Cmd {
@@ -72,6 +74,28 @@ fn a_run_folder_gets_each_ranks_log() {
     let log = std::fs::read_to_string(outcome.dir().join("run/logs/rank-1.log")).unwrap();
     assert!(["out 1\nerror 1\n", "error 1\nout 1\n"].contains(&&log[..]), "{log}");
     assert_eq!(shell("-n 2", script).run().succeeds().dir().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn an_error_that_a_built_in_jobs_ranks_share_is_printed_once_and_logged() {
+    for options in ["", "--min-world-size 3"] {
+        let job =
+            noderun(&format!("-n 3 {options} --run-dir run bench --algorithm servers --sizes 8"));
+        let outcome = job.run().exits(1);
+        assert_eq!(outcome.stderr.matches("noderun serve").count(), 1, "{outcome}");
+        let log =
+            |rank| std::fs::read_to_string(outcome.dir().join(format!("run/logs/rank-{rank}.log")));
+        assert!((0..3).any(|rank| log(rank).unwrap().contains("noderun serve")), "{outcome}");
+    }
+}
+
+#[test]
+fn a_built_in_jobs_lost_rank_is_told_of_once() {
+    let job = noderun("-n 3 fedavg --rounds 100000 --clients 40 --fraction 0.1 --json").spawn();
+    job.await_stdout("round");
+    signal(job.rank_pid(1), Signal::SIGKILL);
+    let outcome = job.wait().exits(137);
+    assert_eq!(outcome.stderr.matches("was killed by SIGKILL").count(), 1, "{outcome}");
 }
 
 #[test]

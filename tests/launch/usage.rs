@@ -79,6 +79,8 @@ fn a_dry_run_lists_ranks_and_ports_and_starts_nothing() {
     assert_eq!(outcome.dir().read_dir().unwrap().count(), 0);
     let outcome = noderun("bench -n 3 --dry_run").run().succeeds().stdout_has("Ranks here: 3");
     assert_eq!(outcome.dir().read_dir().unwrap().count(), 0);
+    let outcome = noderun("bench --json --dry-run").run().succeeds().stderr_has("Ranks here: 1");
+    assert_eq!(outcome.stdout, "");
 }
 
 #[test]
@@ -91,14 +93,29 @@ fn a_held_port_is_named() {
     launch.run().exits(2).stderr_has(&format!("TCP port {tcp}"));
 }
 
+/// The jobs and tools that `--help` lists.
+fn commands() -> Vec<String> {
+    let help = noderun("--help").run().succeeds().stdout;
+    let list = help.split("\n\n").find_map(|part| part.strip_prefix("Commands:\n")).unwrap();
+    list.lines().filter_map(|line| line.split_whitespace().next()).map(String::from).collect()
+}
+
 #[test]
-fn every_help_page_is_short_and_ends_with_an_example() {
-    for command in
-        ["", "fedavg", "bench", "iobench", "topology", "profile", "compare", "status", "serve"]
-    {
+fn every_command_has_a_short_help_page_that_ends_with_an_example_and_is_completed() {
+    let commands = commands();
+    assert!(commands.iter().any(|command| command == "fedavg"), "{commands:?}");
+    for command in commands.iter().map(String::as_str).chain([""]) {
         let outcome = noderun(&format!("{command} --help")).run().succeeds();
         let last = outcome.stdout.trim_end().rsplit("\n\n").next().unwrap();
-        assert!(outcome.stdout.lines().count() <= 100 && last.contains("noderun "), "{outcome}");
+        assert!(outcome.stdout.lines().count() <= 80, "{outcome}");
+        assert!(last.starts_with("Example") && last.contains("noderun "), "{outcome}");
+        assert!(last.contains(command), "{outcome}");
+    }
+    for shell in ["bash", "zsh", "fish"] {
+        let script = noderun(&format!("completions {shell}")).run().succeeds().stdout;
+        for word in commands.iter().map(String::as_str).chain(["world-size", "sysroot"]) {
+            assert!(script.contains(word), "{shell} lacks {word}");
+        }
     }
 }
 

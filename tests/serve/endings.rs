@@ -143,9 +143,9 @@ fn bad_usage_is_refused_at_once() {
     job.serve("server --timeout soon").run().exits(2).stderr_has("--timeout");
     job.serve("server").env("NODERUN_SECRET", "abc").run().exits(2).stderr_has("64 hex digits");
 
-    let held = UdpSocket::bind(("127.0.0.1", job.port)).unwrap();
+    let _held = UdpSocket::bind(("127.0.0.1", job.port)).unwrap();
     job.serve("scheduler").run().exits(2).stderr_has(&format!("UDP port {}", job.port));
-    drop(held);
+    let job = Job::new();
     let _scheduler = job.serve("scheduler").spawn();
     let stranger = job.serve("server").env("NODERUN_SECRET", SECRET.replace('0', "1"));
     stranger.run().exits(2).stderr_has("another secret");

@@ -100,7 +100,8 @@ fn a_late_rank_is_blamed_and_not_the_server() {
         let launcher = job.launcher("-n 2 --scheduler --servers 1").dir(&folder).args(&program);
         let (server, launcher) = (job.serve("both").spawn(), launcher.spawn());
         server.await_stderr(&format!("for rank {late}: rank {late} on"));
-        let warning = server.stderr().lines().last().unwrap().to_owned();
+        let stderr = server.stderr();
+        let warning = stderr.lines().rfind(|line| line.contains("has waited")).unwrap();
         assert!(warning.contains(file!()) && !warning.contains("the scheduler"), "{warning}");
         tell(&launcher, "go");
         launcher.wait().succeeds();

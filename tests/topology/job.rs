@@ -48,6 +48,7 @@ fn this_machine_is_described_with_what_its_ranks_really_got() {
     let rows =
         driver.load(job, [second, first]).env("OMP_NUM_THREADS", "5").run().succeeds().json();
     let [row] = &rows[..] else { panic!("{rows:?}") };
+    assert_eq!(row["version"], 1);
     assert_eq!(cpus_of(&row["allowed_cpus"]), noderun_actors::topology::own_cpus().unwrap());
     assert_eq!(column(&row["ranks"], "cpus"), json!([[second], [first]]));
     assert_eq!(column(&row["ranks"], "threads"), json!([5, 5]));

@@ -41,6 +41,7 @@ fn run() -> Result<u8> {
         Some(Command::Job(job)) if is_rank => match job.run() {
             // The launcher knows this status, and stops the other ranks without a word.
             Err(error) if error.is::<output::ClosedPipe>() => Ok(128 + Signal::SIGPIPE as u8),
+            Err(error) if launch::last_words::leave(&format!("{error:#}")) => Ok(status_of(&error)),
             ran => ran.map(|()| 0),
         },
         _ => launch::run(&cli, &words),
@@ -68,5 +69,9 @@ fn report(error: &anyhow::Error) -> u8 {
         return 0;
     }
     output::note(format_args!("noderun: error: {error:#}"));
+    status_of(error)
+}
+
+fn status_of(error: &anyhow::Error) -> u8 {
     if error.is::<BadUsage>() || error.is::<profile::BadInput>() { 2 } else { 1 }
 }

@@ -67,7 +67,9 @@ async fn receive(node: Shared, mut stream: UnixStream) -> Result<(), codec::Erro
 
 /// This user's nodes in this network namespace, lowest process first. None is contacted.
 pub fn doors() -> io::Result<Vec<Door>> {
-    let sockets = std::fs::read("/proc/net/unix")?;
+    // The kernel can skip a line when another socket closes during the reading.
+    let read = || std::fs::read("/proc/net/unix");
+    let sockets = [read()?, read()?].concat();
     Ok(doors_in(&String::from_utf8_lossy(&sockets), geteuid().as_raw()))
 }
 

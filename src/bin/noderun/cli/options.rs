@@ -50,7 +50,7 @@ pub struct Options {
     #[arg(long, value_name = "I", help_heading = HOSTS)]
     pub node_rank: Option<usize>,
     /// Where they meet: host 0's address and a UDP port. A late one tries all listed
-    #[arg(long, alias = "rdzv-endpoint", value_name = "HOST:PORT", help_heading = HOSTS)]
+    #[arg(long, alias = "rdzv-endpoint", value_name = "HOST:PORT,...", help_heading = HOSTS)]
     #[arg(value_delimiter = ',', value_parser = Address::parse)]
     pub rendezvous: Vec<Address>,
     /// A name that keeps this job apart from your others

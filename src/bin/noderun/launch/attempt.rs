@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use noderun_actors::worker::Desk;
 use noderun_actors::worker::children::{Children, Console, Ended, Signal, Wake};
-use noderun_actors::{Config, Event, Failure, Roster, System};
+use noderun_actors::{Config, Event, Failure, Member, Roster, System};
 
-use super::ranks::Ranks;
+use super::last_words::LastWords;
+use super::ranks::{self, Ranks};
 use super::recovery::Recovery;
 use super::setup::Setup;
 use super::ssh::remote::host_name;
@@ -35,6 +36,8 @@ pub enum Ending {
 
 pub struct Failed {
     pub cause: Failure,
+    /// What the ranks of a built-in job ended with, if that has not been shown.
+    pub errors: Vec<String>,
     /// This host's ranks that were still running then.
     pub stopped: Vec<usize>,
     /// Whether every launcher is still there to meet again.
@@ -61,6 +64,8 @@ pub struct Attempt<'a> {
     roster: Option<Arc<Roster>>,
     courier: Option<Courier>,
     recovery: Recovery,
+    /// Without it, ranks print their errors themselves.
+    last_words: Option<LastWords>,
     /// Whether the node has been told of an end: a strict job's failed rank, or that all are done.
     has_reported: bool,
 }
@@ -78,6 +83,7 @@ impl<'a> Attempt<'a> {
             Err(cause) => {
                 return Ending::Failed(Failed {
                     cause,
+                    errors: Vec::new(),
                     stopped: Vec::new(),
                     has_all_hosts: false,
                     is_speaker: true,
@@ -99,6 +105,7 @@ impl<'a> Attempt<'a> {
             roster: None,
             courier: None,
             recovery,
+            last_words: setup.job.and_then(|_| LastWords::new().ok()),
             has_reported: false,
         };
         let stop = attempt.supervise();
@@ -167,6 +174,7 @@ impl<'a> Attempt<'a> {
     fn start(&mut self, rank: usize, restarts: u32) {
         let started = self.ranks.spec(self.setup, rank, restarts).and_then(|mut spec| {
             spec.command.envs(self.courier.iter().flat_map(|courier| courier.variables(rank)));
+            spec.command.envs(self.last_words.as_ref().map(LastWords::variable));
             Ok(self.children.spawn(spec)?)
         });
         if let Err(error) = started {
@@ -178,7 +186,10 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn rank_ended(&mut self, Ended { id: rank, exit }: Ended) {
+    fn rank_ended(&mut self, Ended { id: rank, mut exit }: Ended) {
+        if let Some(words) = self.last_words() {
+            words.add_to(&mut exit, rank);
+        }
         self.recovery.dropped.remove(&rank);
         if exit.is_success() || !self.is_elastic() {
             self.has_reported |= !exit.is_success();
@@ -188,9 +199,20 @@ impl<'a> Attempt<'a> {
         self.children.kill_group(&exit);
         let loss = Failure::Exited { rank, host: host_name(), exit: exit.clone() };
         let restart = self.recovery.failed(rank, loss.clone(), Instant::now());
+        summary::report_errors(&self.unshown_errors(), self.console);
         summary::report_loss(&loss, self.setup, self.console, restart);
         self.system.rank_exited(rank, exit, restart.is_some());
         restart.into_iter().for_each(|count| self.start(rank, count));
+    }
+
+    fn last_words(&mut self) -> Option<&mut LastWords> {
+        let words = self.last_words.as_mut()?;
+        words.receive(|rank| ranks::log(self.setup, rank));
+        Some(words)
+    }
+
+    fn unshown_errors(&mut self) -> Vec<String> {
+        self.last_words().map_or_else(Vec::new, |words| words.news().to_vec())
     }
 
     fn rank_dropped(&mut self, rank: usize) {
@@ -233,13 +255,14 @@ impl<'a> Attempt<'a> {
         self.system.leave();
         let Some(cause) = cause else { return Ending::Finished };
 
-        let is_lost = |launcher: &&noderun_actors::Member| matches!(&cause, Failure::Lost { who, .. } if *who == launcher.to_string());
+        let errors = self.unshown_errors();
+        let lost = if let Failure::Lost { who, .. } = &cause { Some(who) } else { None };
+        let is_lost = |launcher: &Member| lost == Some(&launcher.to_string());
         let launchers = || self.roster.iter().flat_map(|roster| roster.launchers());
-        let has_all_hosts =
-            self.roster.is_some() && !launchers().any(|launcher| is_lost(&launcher));
+        let has_all_hosts = self.roster.is_some() && !launchers().any(is_lost);
         let speaker = launchers().find(|launcher| !is_lost(launcher));
         let is_speaker = speaker.is_none_or(|speaker| speaker.id == self.system.id());
-        Ending::Failed(Failed { cause, stopped, has_all_hosts, is_speaker })
+        Ending::Failed(Failed { cause, errors, stopped, has_all_hosts, is_speaker })
     }
 
     /// Ends the job because of a signal. An elastic job only loses this host, unless it was Ctrl-C.

@@ -4,65 +4,76 @@ use anyhow::Result;
 use noderun_actors::environment::Address;
 use noderun_actors::{Settings, Transport};
 
-use super::BadUsage;
 use super::program::quoted;
 use super::ranks::Placement;
 use super::setup::Setup;
 use super::ssh::Fleet;
-use crate::cli::{Options, Words};
-use crate::output::{Table, print, warn};
+use crate::cli::{Cli, Options, Words};
+use crate::output::{Table, note, print, warn};
+
+/// Prints the plan. It is text, so it keeps off a standard output that was promised to JSON.
+pub fn show(plan: &str, cli: &Cli, words: &Words) -> Result<()> {
+    if cli.command.is_some() && words.target.iter().any(|word| word == "--json") {
+        note(plan);
+        return Ok(());
+    }
+    print(plan)
+}
 
 /// The plan of one launcher.
-pub fn host(setup: &Setup) -> Result<()> {
+pub fn host(setup: &Setup) -> Result<String> {
     let layout = &setup.layout;
-    let placement = layout
-        .local_size()
-        .map(|count| Placement::new(setup, count).map_err(BadUsage))
-        .transpose()?;
     let node_rank = layout.node_rank.map_or("any".into(), |rank| rank.to_string());
     let count =
         layout.local_size().map_or("decided at the rendezvous".into(), |count| count.to_string());
-    print(format_args!("Command: {}", setup.program))?;
-    print(format_args!(
-        "Launcher: node rank {node_rank} of {}\nRanks here: {count}\n",
-        layout.nnodes
-    ))?;
-    if let (Some(Placement { plan, first }), Some(count)) = (placement, layout.local_size()) {
+    let mut parts = vec![format!(
+        "Command: {}\nLauncher: node rank {node_rank} of {}\nRanks here: {count}",
+        setup.program, layout.nnodes
+    )];
+    if let Some(count) = layout.local_size() {
+        let Placement { plan, first } = Placement::new(setup, count)?;
         plan.warning.iter().for_each(warn);
         let mut table = Table::new(["local rank", "runs on"]);
         for (local_rank, place) in plan.ranks.iter().enumerate().skip(first).take(count) {
             table.row([local_rank.to_string(), place.to_string()]);
         }
-        print(format_args!("{table}\n"))?;
+        parts.push(table.to_string());
     }
-    if layout.nnodes == 1 && layout.rendezvous.is_empty() {
+    parts.push(if layout.nnodes == 1 && layout.rendezvous.is_empty() {
         let master = setup.master_port().map_or("a free port".into(), |port| port.to_string());
-        return print(format_args!(
-            "Ports: noderun takes free ones on loopback only. MASTER_PORT, which a PyTorch program opens over TCP, is {master}."
-        ));
-    }
-    ports(&layout.rendezvous, setup.options, &setup.config.settings)
+        format!(
+            "Ports: noderun takes free ones, on loopback only.\n\
+             MASTER_PORT, which a PyTorch program opens over TCP: {master}"
+        )
+    } else {
+        ports(&layout.rendezvous, setup.options, &setup.config.settings).to_string()
+    });
+    Ok(parts.join("\n\n"))
 }
 
 /// The plan of a starter. It connects to no host.
-pub fn fleet(fleet: &Fleet, options: &Options, settings: &Settings, words: &Words) -> Result<()> {
-    let command = words.target.strip_prefix(&["--".into()]).unwrap_or(&words.target);
-    print(format_args!("Command: {}", quoted(command)))?;
-    print(format_args!("Directory: {}\n", std::env::current_dir()?.display()))?;
-    let mut table = Table::new(["node rank", "host", "ranks", "started by"]);
+pub fn fleet(
+    fleet: &Fleet,
+    options: &Options,
+    settings: &Settings,
+    words: &Words,
+) -> Result<String> {
+    let command = quoted(words.target.strip_prefix(&["--".into()]).unwrap_or(&words.target));
+    let directory = std::env::current_dir()?;
+    let mut hosts = Table::new(["node rank", "host", "ranks", "started by"]);
     let mut next = 0;
     for (node_rank, host) in fleet.hosts.iter().enumerate() {
         let first = next;
         next += host.slots.unwrap_or(0);
         let ranks =
             host.slots.map_or("counted there".into(), |_| noderun_actors::show_ranks(first..next));
-        table.row([node_rank.to_string(), host.name.clone(), ranks, fleet.describe(host)]);
+        hosts.row([node_rank.to_string(), host.name.clone(), ranks, fleet.describe(host)]);
     }
-    print(format_args!("{table}\n"))?;
-    ports(&options.rendezvous, options, settings)
+    let ports = ports(&options.rendezvous, options, settings);
+    Ok(format!("Command: {command}\nDirectory: {}\n\n{hosts}\n\n{ports}", directory.display()))
 }
 
-fn ports(rendezvous: &[Address], options: &Options, settings: &Settings) -> Result<()> {
+fn ports(rendezvous: &[Address], options: &Options, settings: &Settings) -> Table {
     let range =
         settings.port_range.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end()));
     let free = range.unwrap_or_else(|| "any free".into());
@@ -78,5 +89,5 @@ fn ports(rendezvous: &[Address], options: &Options, settings: &Settings) -> Resu
     }
     let master = options.master_port.map_or(port, |port| port.to_string());
     table.row(["TCP", &master, &host, "MASTER_PORT, only if the program itself uses it"]);
-    print(table)
+    table
 }

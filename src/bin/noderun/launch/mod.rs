@@ -3,6 +3,7 @@
 mod attempt;
 mod dry_run;
 mod hosts;
+pub mod last_words;
 mod layout;
 mod ports;
 mod program;
@@ -52,11 +53,11 @@ pub fn run(cli: &Cli, words: &Words) -> Result<u8> {
     }
     let fleet = Fleet::from_options(&cli.options, &settings).map_err(BadUsage)?;
     if cli.options.dry_run {
-        return match fleet {
+        let plan = match fleet {
             Some(fleet) => dry_run::fleet(&fleet, &cli.options, &settings, words),
-            None => dry_run::host(&Setup::new(cli, words, &variables, settings).map_err(BadUsage)?),
-        }
-        .map(|()| 0);
+            None => Setup::new(cli, words, &variables, settings).and_then(|it| dry_run::host(&it)),
+        };
+        return dry_run::show(&plan.map_err(BadUsage)?, cli, words).map(|()| 0);
     }
 
     leave_input_to_the_foreground()?;

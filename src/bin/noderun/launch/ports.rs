@@ -1,10 +1,15 @@
 //! The ports that a launcher picks on others' behalf. The node binds its own.
 
 use std::io;
+use std::ops::Range;
 
 use anyhow::{Context, Result};
 use noderun_actors::Settings;
 use noderun_transport::address::Binding;
+use noderun_transport::random_u64;
+
+/// Below the kernel's own range, where any socket might get the port before the job binds it.
+const UNCLAIMED: Range<u16> = 22_000..29_000;
 
 /// A port that is free over UDP, for the rendezvous, and over TCP, for `MASTER_PORT`.
 pub fn free_for_both(settings: &Settings) -> Result<u16> {
@@ -15,7 +20,11 @@ pub fn free_for_both(settings: &Settings) -> Result<u16> {
     };
     match settings.port_range.clone() {
         Some(mut ports) => ports.find_map(free).context("every port of --port-range is taken"),
-        None => (0..100).find_map(|_| free(0)).context("this host has no free port"),
+        None => {
+            let start = random_u64() as usize % UNCLAIMED.len();
+            let mut ports = UNCLAIMED.cycle().skip(start).take(UNCLAIMED.len());
+            ports.find_map(free).context("this host has no free port; give a --port-range")
+        }
     }
 }
 

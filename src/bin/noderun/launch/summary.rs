@@ -13,13 +13,14 @@ use crate::output::printable;
 
 /// Tells of an attempt's first cause, apart from all that followed, and gives the exit status.
 pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option<u32>) -> u8 {
-    let Failed { cause, stopped, is_speaker, .. } = failed;
+    let Failed { cause, errors, stopped, is_speaker, .. } = failed;
     let status = cause.exit_status();
     let status = u8::try_from(status).ok().filter(|&status| status != 0).unwrap_or(1);
     if status == 128 + Signal::SIGPIPE as u8 && console.stdout_failure().is_some() {
         // As with `| head`: the reader has all that it wanted.
         return if setup.job.is_some() { 0 } else { status };
     }
+    report_errors(errors.iter().filter(|error| !is_told_by(cause, error)), console);
     if setup.shares_output() && !is_speaker {
         return status;
     }
@@ -53,6 +54,19 @@ pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option
     status
 }
 
+/// Whether a rank's error is this cause, or what the cause says about it.
+fn is_told_by(cause: &Failure, error: &str) -> bool {
+    let text = cause.to_string();
+    error.ends_with(&text)
+        || text.ends_with(error)
+        || matches!(cause, Failure::Exited { exit, .. } if error.lines().eq(&exit.last_lines))
+}
+
+/// Prints errors on behalf of a built-in job's ranks.
+pub fn report_errors<'a>(errors: impl IntoIterator<Item = &'a String>, console: &Console) {
+    errors.into_iter().for_each(|error| console.say(format_args!("noderun: error: {error}")));
+}
+
 /// Tells of a member that an elastic job may do without.
 pub fn report_loss(loss: impl Display, setup: &Setup, console: &Console, restart: Option<u32>) {
     let most = setup.options.max_restarts;
@@ -63,10 +77,10 @@ pub fn report_loss(loss: impl Display, setup: &Setup, console: &Console, restart
 fn details(rank: usize, exit: &Exit, setup: &Setup) -> String {
     let mut text = String::new();
     if !exit.last_lines.is_empty() {
-        text += "\n  The end of its standard error:";
-        exit.last_lines
-            .iter()
-            .for_each(|line| _ = write!(text, "\n    {}", printable(&line.replace('\t', "    "))));
+        text += if setup.job.is_some() { ":" } else { "\n  The end of its standard error:" };
+    }
+    for line in &exit.last_lines {
+        let _ = write!(text, "\n    {}", printable(&line.replace('\t', "    ")));
     }
     if let Some(log) = ranks::log(setup, rank) {
         let _ = write!(text, "\n  Its whole output is in {} on its host.", log.display());

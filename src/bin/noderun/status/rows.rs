@@ -7,8 +7,13 @@ use noderun_actors::worker::status::{Snapshot, Status};
 use noderun_actors::{Member, NodeId, Role, Roster};
 use serde::Serialize;
 
+/// Of the JSON rows. It rises only if a field changes its meaning.
+const VERSION: u32 = 1;
+
+/// The first row of each job.
 #[derive(Default, Serialize)]
 pub struct Job {
+    pub version: u32,
     /// Absent until the hosts have met.
     pub job: Option<String>,
     /// The process that was asked, if on this host.
@@ -19,7 +24,8 @@ pub struct Job {
     pub world_size: Option<usize>,
     pub min_world_size: Option<usize>,
     pub coordinator: Option<String>,
-    pub waiting_for: Option<String>,
+    /// Whom it waits for before it can go on.
+    pub missing: Option<String>,
     /// Ranks that are no member, and have no launcher to speak for them.
     pub lost_ranks: Vec<usize>,
     /// Why the latest membership lacks members of the one before.
@@ -29,6 +35,7 @@ pub struct Job {
     pub members: Vec<Row>,
 }
 
+/// One member, or a rank that only its launcher knows.
 #[derive(Default, Serialize)]
 pub struct Row {
     pub role: &'static str,
@@ -67,8 +74,8 @@ pub struct Link {
 
 impl Job {
     pub fn new(Status { overview, members }: &Status, pid: Option<u32>) -> Self {
-        let (waiting_for, failure) = (overview.waiting_for.clone(), overview.failure.clone());
-        let unfounded = Self { pid, waiting_for, failure, ..Self::default() };
+        let (missing, failure) = (overview.waiting_for.clone(), overview.failure.clone());
+        let unfounded = Self { version: VERSION, pid, missing, failure, ..Self::default() };
         let Some(roster) = &overview.roster else { return unfounded };
         let answers = roster.members.iter().zip(members.iter().map(|answer| answer.as_ref().ok()));
         let members = rows(roster, answers, &overview.absent);

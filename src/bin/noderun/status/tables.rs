@@ -32,7 +32,7 @@ fn heading(job: &Job) -> String {
     title.extend(job.coordinator.as_ref().map(|member| format!(", coordinated by {member}")));
     let mut lines = vec![title];
     lines.extend(job.failure.as_ref().map(|cause| format!("Failed: {cause}")));
-    lines.extend(job.waiting_for.as_ref().map(|missing| format!("Waiting: {missing}")));
+    lines.extend(job.missing.as_ref().map(|missing| format!("Waiting: {missing}")));
     if !job.lost_ranks.is_empty() {
         lines.push(format!("Lost: {}", show_ranks(job.lost_ranks.clone())));
     }

@@ -4,6 +4,9 @@ use noderun_actors::topology::{Assigned, HostMap, Placement};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+/// Of the JSON rows. It rises only if a field changes its meaning.
+const VERSION: u32 = 1;
+
 #[derive(Serialize, Deserialize)]
 pub struct Host {
     pub name: String,
@@ -42,6 +45,7 @@ impl Host {
             })
         });
         json!({
+            "version": VERSION,
             "host": self.name,
             "cpus": machine.cpus,
             "allowed_cpus": machine.allowed,
