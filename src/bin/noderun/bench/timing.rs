@@ -7,7 +7,10 @@ use noderun::{Algorithm, Group, Op, Result};
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.03;
 const WARM_UP_CALLS: u32 = 2;
+/// A batch that takes this long shows that the machine has become busy since the warm-up.
+const OVERLONG_SECONDS: f64 = 10.0 * BATCH_SECONDS;
 
+/// Every rank of `group` calls this, and all get the same figure.
 pub fn seconds_per_call(group: &Group, mut call: impl FnMut() -> Result<()>) -> Result<f64> {
     let group = group.with_algorithm(Algorithm::Auto);
     let mut batch = |calls: u32| {
@@ -18,8 +21,15 @@ pub fn seconds_per_call(group: &Group, mut call: impl FnMut() -> Result<()>) -> 
         group.all_reduce(&mut seconds, Op::Max).map(|()| seconds[0])
     };
     batch(WARM_UP_CALLS)?;
-    let calls = 1 + (BATCH_SECONDS / batch(WARM_UP_CALLS)?.max(1e-8)) as u32;
-    let mut times = (0..BATCHES).map(|_| batch(calls)).collect::<Result<Vec<f64>>>()?;
+    let fitting = |seconds: f64| 1 + (BATCH_SECONDS / seconds.max(1e-8)) as u32;
+    let mut calls = fitting(batch(WARM_UP_CALLS)?);
+    let mut times = [0.0; BATCHES];
+    for time in &mut times {
+        *time = batch(calls)?;
+        if *time * f64::from(calls) > OVERLONG_SECONDS {
+            calls = fitting(*time);
+        }
+    }
     Ok(median(&mut times))
 }
 
