@@ -5,7 +5,8 @@ use crate::support::{Hosts, Outcome, noderun};
 #[track_caller]
 fn assert_right(outcome: Outcome, sizes: usize) {
     let rows = outcome.succeeds().json();
-    assert!(rows.len() == sizes && rows.iter().all(|row| row["wrong"] == 0), "{rows:?}");
+    let is_right = rows.iter().all(|row| row["version"] == 1 && row["wrong"] == 0);
+    assert!(rows.len() == sizes && is_right, "{rows:?}");
 }
 
 #[test]

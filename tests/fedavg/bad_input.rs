@@ -47,6 +47,33 @@ fn a_run_folder_survives_other_settings_and_a_damaged_checkpoint() {
     bytes[middle] ^= 1;
     fs::write(&checkpoint, bytes).unwrap();
     refused("", "--resume run", "checkpoint-000004.safetensors");
+
+    fs::remove_file(&checkpoint).unwrap();
+    refused("--run-dir run", "--seed 6", "holds a run without its checkpoint");
+}
+
+#[test]
+fn a_resume_with_reordered_or_renamed_columns_or_classes_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |data: String, options| {
+        fs::write(folder.path().join("fruit.csv"), data).unwrap();
+        fedavg("--run-dir run", options).dir(folder.path()).run()
+    };
+    let fruit = table(&["a", "b"], 40);
+    run(fruit.clone(), "--data fruit.csv --client-column site --rounds 1").succeeds();
+    let swapped = fruit.lines().map(|line| {
+        let mut cells = Vec::from_iter(line.split(','));
+        cells.swap(1, 2);
+        cells.join(",") + "\n"
+    });
+    for (data, cause) in [
+        (swapped.collect(), "feature 1 is \"weight\", but was \"size\""),
+        (fruit.replace("weight", "mass"), "feature 2 is \"mass\", but was \"weight\""),
+        (fruit.replace("plum", "quince"), "class 2 is \"quince\", but was \"plum\""),
+    ] {
+        run(data, "--resume run --rounds 2").exits(2).stderr_has(cause);
+    }
+    run(fruit, "--resume run --rounds 2").succeeds();
 }
 
 #[test]
@@ -82,4 +109,5 @@ fn hosts_with_different_data_are_told_so() {
     });
     let errors = hosts.map(|host| host.wait().fails().stderr.clone());
     assert!(errors.concat().contains("data-sha256"), "{errors:#?}");
+    assert_eq!(errors.concat().matches("training samples").count(), 1, "{errors:#?}");
 }

@@ -1,7 +1,8 @@
 //! `noderun compare`.
 
 use std::fs;
-use std::path::Path;
+
+use serde_json::json;
 
 use crate::support::noderun;
 use crate::{fedavg, last_row};
@@ -25,7 +26,7 @@ fn runs_are_grouped_by_everything_but_their_seed() {
         (rows[row][name].as_f64().unwrap() - value).abs() < 1e-12
     };
     assert_eq!(rows.len(), 2);
-    assert_eq!((&rows[0]["group"], &rows[0]["seeds"]), (&"lr=0.1".into(), &"1 2".into()));
+    assert_eq!((&rows[0]["group"], &rows[0]["seeds"]), (&json!("lr=0.1"), &json!([1, 2])));
     assert!(
         close(0, "final_accuracy_mean", (a + b) / 2.0) && close(1, "final_accuracy_mean", slow)
     );
@@ -41,15 +42,7 @@ fn runs_are_grouped_by_everything_but_their_seed() {
 
 #[test]
 fn folders_without_a_run_are_refused() {
-    noderun("compare nowhere").run().fails().stderr_has("nowhere");
-    let outcome = noderun("compare .").run().fails().stderr_has("none of these");
+    noderun("compare nowhere").run().exits(2).stderr_has("nowhere");
+    let outcome = noderun("compare .").run().exits(2).stderr_has("none of these");
     assert!(!outcome.dir().join("comparison").exists());
-}
-
-#[test]
-fn a_run_folder_of_format_1_is_still_read() {
-    let run = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/fedavg-run-v1");
-    let row = last_row(&noderun("compare --json").arg(run).run().succeeds());
-    assert_eq!(row["group"], "fedavg mlp on digits");
-    assert_eq!(row["rounds_to_target_mean"], 3.0);
 }

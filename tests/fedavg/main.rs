@@ -5,6 +5,7 @@ mod support;
 
 mod bad_input;
 mod compare;
+mod format;
 mod outside;
 mod repeatability;
 mod results;

@@ -57,6 +57,7 @@ fn every_option_that_should_change_the_model_does() {
         "",
         "--seed 1",
         "--model cnn",
+        "--hidden 8,8",
         "--clients 5",
         "--fraction 0.5",
         "--partition shards:2",

@@ -14,6 +14,7 @@ fn the_defaults_learn_the_digits_and_save_the_model() {
     let (rows, last) = (outcome.json(), last_row(&outcome));
     assert!(last["accuracy"].as_f64().unwrap() >= 0.95, "{last}");
     assert_eq!(last["rounds"], rows.len() - 1);
+    assert!(rows.iter().all(|row| row["version"] == 1));
     for (row, round) in rows[..rows.len() - 1].iter().zip(1..) {
         assert_eq!((&row["round"], &row["world_size"]), (&json!(round), &json!(4)));
         assert!(["loss", "seconds"].iter().all(|name| row[name].as_f64().unwrap() > 0.0));
@@ -72,7 +73,7 @@ fn a_table_names_its_clients_and_its_text_stays_text() {
     assert!(read("clients.csv").contains("\n'=1+1,plum,"));
     let inputs = read_json(folder.path().join("run/inputs.json"));
     assert_eq!(
-        (&inputs["columns"], &inputs["classes"]),
+        (&inputs["feature_columns"], &inputs["classes"]),
         (&json!(["size", "weight"]), &json!(["pear", "plum"]))
     );
     assert!((4500.0..4800.0).contains(&inputs["scaling"]["mean"][1].as_f64().unwrap()));

@@ -12,7 +12,7 @@ use noderun_actors::units::{parse_size, show_size};
 use serde::Serialize;
 
 use self::cases::{Collective, Number};
-use crate::output::{self, Progress, Table};
+use crate::output::{self, Progress, Table, name_of};
 
 /// More than any host of today holds twice over.
 const MAX_BYTES: u64 = 1 << 40;
@@ -21,7 +21,7 @@ const MAX_TENSORS: u32 = 100_000;
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The call to time
-    #[arg(long, value_enum, default_value_t = Collective::AllReduce)]
+    #[arg(long, value_name = "CALL", value_enum, default_value_t = Collective::AllReduce)]
     collective: Collective,
 
     /// Buffer sizes in bytes; for calls that gather or scatter, of all ranks' blocks together
@@ -29,11 +29,11 @@ pub struct Args {
     sizes: Vec<u64>,
 
     /// The element type
-    #[arg(long, value_enum, default_value_t = DType::F32)]
+    #[arg(long, value_name = "TYPE", value_enum, default_value_t = DType::F32)]
     dtype: DType,
 
     /// auto, ring, tree, recursive-doubling, halving-doubling, two-level, servers or direct
-    #[arg(long, default_value_t)]
+    #[arg(long, value_name = "NAME", default_value_t)]
     algorithm: Algorithm,
 
     /// Cut the all-reduce's buffer into this many named tensors of unequal sizes, and fuse them
@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["collective", "sizes", "dtype", "algorithm", "tensors"])]
     pairs: bool,
 
-    /// Print JSON Lines
+    /// Print a line of JSON for each size or pair
     #[arg(long)]
     json: bool,
 }
@@ -88,7 +88,7 @@ pub fn check(args: &Args) -> anyhow::Result<()> {
     ensure!(
         args.algorithm == Algorithm::Auto || known.contains(&args.algorithm),
         "{} has no {} algorithm; use auto{}",
-        name(args.collective),
+        name_of(&args.collective),
         args.algorithm,
         known.iter().map(|algorithm| format!(", {algorithm}")).collect::<String>()
     );
@@ -122,7 +122,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         progress.set(rows.len() as u64, &show_size(size));
         let row = measure(&world, args, size as usize)?;
         if prints && args.json {
-            output::print_json(&row)?;
+            output::print(output::json_row(&row)?)?;
         }
         rows.push(row);
     }
@@ -156,7 +156,7 @@ fn measure<T: Number>(world: &Group, args: &Args, size: usize) -> anyhow::Result
 fn print_table(world: &Group, args: &Args, rows: &[Row]) -> anyhow::Result<()> {
     let hosts = pairs::first_ranks(world).len();
     let plural = |count| if count == 1 { "" } else { "s" };
-    let (ranks, call, algorithm) = (world.size(), name(args.collective), args.algorithm);
+    let (ranks, call, algorithm) = (world.size(), name_of(&args.collective), args.algorithm);
     output::print(format!(
         "{call}, {ranks} rank{} on {hosts} host{}, algorithm {algorithm}",
         plural(ranks),
@@ -180,15 +180,11 @@ fn print_table(world: &Group, args: &Args, rows: &[Row]) -> anyhow::Result<()> {
         let facts = [
             show_size(row.bytes as u64),
             row.count.to_string(),
-            name(args.dtype),
+            name_of(&args.dtype),
             redop.into(),
             root.into(),
         ];
         table.row(facts.into_iter().chain(figures).chain([row.wrong.to_string()]));
     }
     output::print(table)
-}
-
-fn name(value: impl ValueEnum) -> String {
-    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }

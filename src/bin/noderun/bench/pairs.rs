@@ -57,7 +57,10 @@ pub fn run(world: &Group, json: bool) -> anyhow::Result<()> {
     let Some(rows) = world.gather_value(&own, 0)? else { return Ok(()) };
     let mut rows = rows.concat();
     flag_slow(&mut rows);
-    if json { rows.iter().try_for_each(output::print_json) } else { print(&rows) }
+    match json {
+        true => rows.iter().try_for_each(|row| output::print(output::json_row(row)?)),
+        false => print(&rows),
+    }
 }
 
 fn measure(pair: &Group) -> Result<Row> {
@@ -82,7 +85,7 @@ fn measure(pair: &Group) -> Result<Row> {
 /// Against the median of the faster half: among three hosts, a slow one is in most directions.
 fn flag_slow(rows: &mut [Row]) {
     let mut bandwidths: Vec<f64> = rows.iter().map(|row| row.bandwidth_gbs).collect();
-    median(&mut bandwidths);
+    bandwidths.sort_by(f64::total_cmp);
     let usual = median(&mut bandwidths[rows.len() / 2..]);
     rows.iter_mut().for_each(|row| row.slow = row.bandwidth_gbs < SLOW_SHARE * usual);
 }

@@ -91,9 +91,9 @@ impl Cli {
 
 impl Job {
     /// Refuses bad input before any rank starts.
-    pub fn check(&self, run_dir: Option<&Path>, hosts: usize) -> anyhow::Result<()> {
+    pub fn check(&self, run_dir: Option<&Path>, host: usize, hosts: usize) -> anyhow::Result<()> {
         match self {
-            Self::Fedavg(args) => fedavg::check(args, run_dir, hosts),
+            Self::Fedavg(args) => fedavg::check(args, run_dir, host, hosts),
             Self::Bench(args) => bench::check(args),
             Self::Iobench(args) => iobench::check(args),
             Self::Topology(args) => topology::check(args),

@@ -8,11 +8,17 @@ use crate::fedavg::record::Row;
 use crate::output::chart::{Axis, polyline};
 use crate::output::{page, printable};
 
-pub fn draw(groups: &[Group], title: &str, value: impl Fn(&Row) -> Option<f64>) -> Result<String> {
+/// A band is cut off at 0 and at `most`, between which `value` lies.
+pub fn draw(
+    groups: &[Group],
+    title: &str,
+    most: f64,
+    value: impl Fn(&Row) -> Option<f64>,
+) -> Result<String> {
     let curves: Vec<_> = groups.iter().map(|group| curve(group, &value)).collect();
     let edge = |side: f64| {
         move |&(round, spread): &(f64, Spread)| {
-            (round, spread.mean + side * spread.deviation.unwrap_or(0.0))
+            (round, (spread.mean + side * spread.deviation.unwrap_or(0.0)).clamp(0.0, most))
         }
     };
     let all = || curves.iter().flatten();
@@ -45,4 +51,29 @@ fn curve(group: &Group, value: &impl Fn(&Row) -> Option<f64>) -> Vec<(f64, Sprea
         Some(((index + 1) as f64, Spread::of(&values?)?))
     };
     (0..rounds).filter_map(point).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::compare::groups::Run;
+    use crate::fedavg::record::Outcome;
+
+    #[test]
+    fn a_band_does_not_stretch_the_axis_past_what_is_possible() {
+        let run = |accuracy: f64| {
+            let row = json!({ "round": 1, "accuracy": accuracy, "seconds": 1, "world_size": 1, "selected": 1, "averaged": 1 });
+            let rows = vec![serde_json::from_value(row).unwrap()];
+            Run {
+                seed: 0,
+                outcome: Outcome::of(&rows, None, String::new()),
+                rows,
+                folder: "".into(),
+            }
+        };
+        let group =
+            Group { name: "a".into(), settings: [].into(), runs: vec![run(1.0), run(99.0)] };
+        let svg = draw(&[group], "accuracy", 100.0, |row| row.accuracy).unwrap();
+        assert!(svg.contains(">100<") && !svg.contains(">120<") && !svg.contains(">-"), "{svg}");
+    }
 }

@@ -5,18 +5,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::fedavg::STRATEGY_SETTINGS;
-use crate::fedavg::record::{Manifest, Outcome, Row, Settings};
+use crate::fedavg::record::{DATA_DIGEST, Manifest, Outcome, Row, Settings};
 use crate::output::{self, printable};
 
-const DIGEST: &str = "data-sha256";
-
+/// A finished run.
 pub struct Run {
     pub seed: u64,
     pub rows: Vec<Row>,
     pub outcome: Outcome,
-    folder: PathBuf,
+    pub folder: PathBuf,
 }
 
+/// The runs of one experiment, by seed.
 pub struct Group {
     /// The settings that set it apart from the other groups.
     pub name: String,
@@ -94,9 +94,10 @@ fn names(groups: &[&Settings]) -> Vec<String> {
             groups.iter().any(|other| is_alike(other) && other.get(name) != own.get(name))
         };
         let part = |(name, value): (&String, &String)| match name.as_str() {
-            "data" => differs(DIGEST, None).then(|| format!("data={value}")),
-            DIGEST => differs(DIGEST, Some("data")).then(|| format!("sha256={value:.8}")),
+            "data" => differs(DATA_DIGEST, None).then(|| format!("data={value}")),
+            DATA_DIGEST => differs(DATA_DIGEST, Some("data")).then(|| format!("sha256={value:.8}")),
             "strategy" => differs(name, None).then(|| value.clone()),
+            "hidden" => differs(name, Some("model")).then(|| format!("{name}={value}")),
             _ => {
                 let alike_in = STRATEGY_SETTINGS.contains(&name.as_str()).then_some("strategy");
                 differs(name, alike_in).then(|| format!("{name}={value}"))
@@ -148,6 +149,7 @@ mod tests {
         assert_eq!(names_of(&groups), ["fedprox mu=1", "fedprox mu=2", "other"]);
         let groups = ["data=a data-sha256=1", "data=a data-sha256=2", "data=b data-sha256=3"];
         assert_eq!(names_of(&groups), ["data=a sha256=1", "data=a sha256=2", "data=b"]);
+        assert_eq!(names_of(&["hidden=1 model=a", "hidden=2 model=b"]), ["model=a", "model=b"]);
         assert_eq!(names_of(&["data=a model=mlp strategy=median"]), ["median mlp on a"]);
     }
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use self::groups::{Group, Run, Spread};
 use crate::fedavg::record::{Row, rounds_to};
+use crate::launch::BadUsage;
 use crate::output::{self, RunFolder, Table, csv_text, printable};
 
 /// Tabulate and plot fedavg runs, averaged over their seeds
@@ -35,6 +36,7 @@ pub struct Args {
 struct Line {
     group: String,
     runs: usize,
+    /// Set apart by spaces. In JSON they are an array.
     seeds: String,
     final_accuracy_mean: Option<f64>,
     final_accuracy_sd: Option<f64>,
@@ -48,7 +50,7 @@ struct Line {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let groups = groups::read(&args.runs)?;
+    let groups = groups::read(&args.runs).map_err(BadUsage)?;
     let lines: Vec<Line> =
         groups.iter().map(|group| Line::of(group, args.target_accuracy)).collect();
 
@@ -57,11 +59,19 @@ pub fn run(args: &Args) -> Result<()> {
     let accuracy = |row: &Row| Some(100.0 * row.accuracy?);
     let files = [
         folder.write_csv("comparison.csv", lines.iter().map(as_text))?,
-        folder.write("accuracy.svg", figure::draw(&groups, "test accuracy, %", accuracy)?)?,
-        folder.write("loss.svg", figure::draw(&groups, "test loss", |row| row.loss)?)?,
+        folder
+            .write("accuracy.svg", figure::draw(&groups, "test accuracy, %", 100.0, accuracy)?)?,
+        folder.write(
+            "loss.svg",
+            figure::draw(&groups, "test loss", f64::INFINITY, |row| row.loss)?,
+        )?,
     ];
     if args.json {
-        lines.iter().try_for_each(output::print_json)?;
+        for (line, group) in lines.iter().zip(&groups) {
+            let mut row = serde_json::to_value(line)?;
+            row["seeds"] = group.runs.iter().map(|run| run.seed).collect();
+            output::print(output::json_row(&row)?)?;
+        }
     } else {
         output::print(table(&lines))?;
     }

@@ -13,8 +13,9 @@ use super::partition::Partition;
 use super::{data, speeds, strategy};
 
 const ABOUT: &str = "Train a classifier by federated averaging";
-const EXAMPLE: &str = "Example:\n  \
-    noderun -n 4 fedavg --data mnist --clients 100 --fraction 0.1 --target-accuracy 0.97";
+const EXAMPLE: &str = "Examples:
+  noderun -n 4 fedavg --clients 20 --partition dirichlet:0.5 --target-accuracy 0.95
+  noderun -n 2 fedavg --data visits.csv --label outcome --client-column hospital --ignore-columns id";
 
 /// Options by their long names, as they were typed.
 pub type Typed = BTreeMap<String, String>;
@@ -90,6 +91,9 @@ pub struct Training {
     /// The network
     #[arg(long, value_name = "NAME", default_value = "mlp")]
     pub model: Kind,
+    /// The widths of the two hidden dense layers [default: 200,200, or for cnn 120,84]
+    #[arg(long, value_name = "N,N", value_parser = widths)]
+    hidden: Option<[usize; 2]>,
     /// Passes over the client's samples in a round
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]
     pub epochs: usize,
@@ -184,6 +188,12 @@ impl Options {
     }
 }
 
+impl Training {
+    pub fn hidden(&self) -> [usize; 2] {
+        self.hidden.unwrap_or(self.model.published_widths())
+    }
+}
+
 impl Args {
     /// The folder that `--resume` names. Unless `--run-dir` names another, the run goes on there.
     pub fn resumed_folder(&self) -> Option<&Path> {
@@ -223,11 +233,6 @@ impl FromArgMatches for Args {
     }
 }
 
-/// The name by which the command line knows a choice.
-pub fn name_of(choice: &impl ValueEnum) -> String {
-    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-}
-
 type Parsed<T> = Result<T, &'static str>;
 
 fn count(text: &str) -> Parsed<usize> {
@@ -240,6 +245,12 @@ fn batch(text: &str) -> Parsed<usize> {
         "full" | "inf" => Ok(FULL_BATCH),
         _ => count(text).or(Err("give a whole number from 1, or `full`")),
     }
+}
+
+fn widths(text: &str) -> Parsed<[usize; 2]> {
+    let width = |text: &str| text.trim().parse().ok().filter(|width| (1..=1024).contains(width));
+    let widths = text.split_once(',').and_then(|(a, b)| Some([width(a)?, width(b)?]));
+    widths.ok_or("give two whole numbers from 1 to 1024, as 64,32")
 }
 
 fn number(text: &str, allowed: fn(f64) -> bool, advice: &'static str) -> Parsed<f64> {

@@ -6,16 +6,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use noderun::federated::{Clients, Metrics, Round, Rounds, State, Task};
 
-use super::args::{FULL_BATCH, Options, Typed, name_of};
+use super::args::{FULL_BATCH, Options, Typed};
 use super::data::Dataset;
 use super::network::{Lesson, Network, Sgd};
 use super::partition;
-use super::record::Settings;
-use crate::output;
+use super::record::{DATA_DIGEST, Settings};
+use crate::output::name_of;
 
 const DEFAULT_CLIENTS: usize = 10;
 /// The test samples are cut into at most this many parts, which many world sizes share evenly.
 const TEST_PARTS: usize = 60;
+/// Fewer test samples than this are not worth a part of their own.
+const PART_SAMPLES: usize = 60;
 
 /// A rank's place in the job. The launcher, which has none, checks what it can without.
 #[derive(Clone, Copy)]
@@ -24,6 +26,7 @@ pub struct Seat {
     pub ranks: usize,
 }
 
+/// All that a rank needs to take part in a run.
 pub struct Experiment {
     pub options: Options,
     /// What repeats this run, from any folder.
@@ -57,7 +60,8 @@ impl Experiment {
 
     pub fn network(&self) -> Result<Network> {
         let Dataset { shape, classes, .. } = &self.data;
-        let mut network = Network::new(self.options.training.model, *shape, classes.len())?;
+        let training = &self.options.training;
+        let mut network = Network::new(training.model, *shape, training.hidden(), classes.len())?;
         network.randomise(self.options.seed);
         Ok(network)
     }
@@ -70,7 +74,7 @@ impl Experiment {
             false => Clients::simulated(count),
         };
         let tests = self.data.test.len();
-        let parts = tests.div_ceil(60).min(TEST_PARTS);
+        let parts = tests.div_ceil(PART_SAMPLES).min(TEST_PARTS);
         let mut rounds = Rounds::new(clients.named(&self.ids))
             .rounds(options.rounds())
             .fraction(options.fraction)
@@ -96,7 +100,7 @@ impl Experiment {
             return Ok(rounds);
         }
         if let Some(source) = &options.speeds {
-            rounds = rounds.speeds(source.speeds(&self.ids)?);
+            rounds = rounds.speeds(source.speeds(&self.ids, &options.data)?);
         }
         Ok(rounds.resume(resumed))
     }
@@ -148,11 +152,11 @@ impl Experiment {
     pub fn summary(&self) -> String {
         let Dataset { shape, classes, train, test, split, .. } = &self.data;
         let training = match self.options.silo_data {
-            Some(_) => "each silo trains on its own samples".to_owned(),
-            None => format!("{} training samples", train.len()),
+            Some(_) => "each silo's own".to_owned(),
+            None => train.len().to_string(),
         };
         format!(
-            "{} classes of {shape}; {training}, {} test samples ({split})",
+            "{training} training samples of {shape} in {} classes; {} test samples ({split})",
             classes.len(),
             test.len()
         )
@@ -189,12 +193,7 @@ fn own_silo(
         (Some(_), None) => options.data.test_data.clone().unwrap_or_default(),
         (None, _) => PathBuf::from(pattern),
     };
-    let mut data = Dataset::load_silo(&path, &options.data)?;
-    data.remarks.dedup();
-    if numbered.is_some() && seat.is_some() {
-        let own = data.remarks.iter().filter(|remark| remark.starts_with(&*path.to_string_lossy()));
-        own.for_each(|remark| output::note(output::printable(remark)));
-    }
+    let data = Dataset::load_silo(&path, &options.data)?;
     let Seat { rank, ranks } = seat.unwrap_or(Seat { rank: 0, ranks: 1 });
     ensure!(rank < ranks, "RANK is {rank}, but WORLD_SIZE is {ranks}");
     let mut holdings = vec![Vec::new(); ranks];
@@ -216,8 +215,9 @@ fn settings(options: &Options, data: &Dataset, clients: usize) -> Result<Setting
     let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
     let common = [
         ("data", name),
-        ("data-sha256", data.digest(options.silo_data.is_none())),
+        (DATA_DIGEST, data.digest(options.silo_data.is_none())),
         ("model", name_of(&training.model)),
+        ("hidden", training.hidden().map(|width| width.to_string()).join(",")),
         ("clients", clients.to_string()),
         ("partition", partition),
         ("silos", options.has_silos().to_string()),

@@ -1,4 +1,6 @@
-//! The two files of a run folder that are read again, by `--resume` and by `noderun compare`.
+//! The files of a run folder that are read again, by `--resume` and by `noderun compare`.
+//!
+//! Folders outlive the version that wrote them, so a field that is added here needs a default.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -6,24 +8,49 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use noderun::federated::Round;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::data::{Dataset, Scaling};
+use super::network::{Shape, Volume};
+
 pub const MANIFEST: &str = "settings.json";
+pub const INPUTS: &str = "inputs.json";
 pub const METRICS: &str = "metrics.csv";
 /// Of the whole folder's layout.
 pub const VERSION: u32 = 1;
+/// The setting that stands for the samples' values.
+pub const DATA_DIGEST: &str = "data-sha256";
 
+/// Values by the names of their options.
 pub type Settings = BTreeMap<String, String>;
 
+/// `settings.json`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Manifest {
     pub version: u32,
+    /// The release that last wrote the folder.
+    pub noderun_version: String,
     /// The options that were typed.
-    pub options: BTreeMap<String, String>,
+    pub options: Settings,
     /// What they came to, with the defaults.
     pub settings: Settings,
     /// Absent until the last round is done.
     pub result: Option<Outcome>,
+}
+
+/// `inputs.json`: what another program needs to feed the model and to read its answers.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Inputs {
+    version: u32,
+    shape: Vec<usize>,
+    /// Empty unless the data are a table that names its columns.
+    pub feature_columns: Vec<String>,
+    label_column: Option<String>,
+    scaling: Scaling,
+    pub classes: Vec<String>,
+    /// Where the test samples come from, in words.
+    test_split: String,
 }
 
 /// A run's last line of JSON.
@@ -56,24 +83,54 @@ pub struct Row {
 impl Manifest {
     /// `None` if the folder has none.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let path = folder.join(MANIFEST);
-        let damaged = || format!("{} is damaged, or not from fedavg", path.display());
-        let bytes = match std::fs::read(&path) {
-            Err(error)
-                if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
-            {
-                return Ok(None);
-            }
-            bytes => bytes.with_context(|| format!("cannot read {}", path.display()))?,
-        };
-        let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
-        ensure!(version <= VERSION, "{} has format {version}; upgrade noderun", path.display());
-        serde_json::from_slice(&bytes).with_context(damaged)
+        read_versioned(&folder.join(MANIFEST))
     }
+}
+
+impl Inputs {
+    pub fn of(data: &Dataset) -> Self {
+        let heading = data.heading.clone().map(|heading| (heading.features, heading.label));
+        let (feature_columns, label_column) = heading.unzip();
+        Self {
+            version: VERSION,
+            shape: match data.shape {
+                Shape::Row(features) => vec![features],
+                Shape::Image(Volume { channels, height, width }) => vec![channels, height, width],
+            },
+            feature_columns: feature_columns.unwrap_or_default(),
+            label_column,
+            scaling: data.scaling.clone(),
+            classes: data.classes.clone(),
+            test_split: data.split.clone(),
+        }
+    }
+
+    /// `None` if the folder has none.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        read_versioned(&folder.join(INPUTS))
+    }
+}
+
+/// Looks at the version first, since a later one may have any other fields.
+fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    let shown = path.display();
+    let damaged = || format!("{shown} is damaged, or not from fedavg");
+    let bytes = match std::fs::read(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            return Ok(None);
+        }
+        bytes => bytes.with_context(|| format!("cannot read {shown}"))?,
+    };
+    let Versioned { version } = serde_json::from_slice(&bytes).with_context(damaged)?;
+    ensure!(
+        version <= VERSION,
+        "{shown} has format version {version}, and this noderun reads up to {VERSION}; upgrade it"
+    );
+    serde_json::from_slice(&bytes).map(Some).with_context(damaged)
 }
 
 impl Row {

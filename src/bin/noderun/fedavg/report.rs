@@ -16,6 +16,9 @@ use crate::output::page;
 /// The label mix is drawn for this many clients and classes; `clients.csv` has them all.
 const MOST_CLIENTS: usize = 200;
 const MOST_CLASSES: usize = 64;
+/// The letters that fit across the label mix, and in its margins.
+const ROW_LETTERS: usize = 120;
+const MARGIN_LETTERS: usize = 14;
 
 pub fn draw(
     experiment: &Experiment,
@@ -78,20 +81,22 @@ fn mix(experiment: &Experiment) -> Value {
         |client: usize, count: usize| count as f64 / experiment.holdings[client].len() as f64;
     let shares = mixes.iter().flat_map(|(client, mix)| mix.values().map(|&n| share(*client, n)));
     let darkest = shares.fold(0.3, f64::max);
+    let letters = (ROW_LETTERS / mixes.len().max(1)).max(MARGIN_LETTERS);
     let columns = mixes.iter().map(|&(client, ref mix)| {
         let cells = mix.range(..MOST_CLASSES).map(|(class, &count)| {
             json!({ "class": class, "count": count, "heat": heat(share(client, count) / darkest) })
         });
         let (id, samples) = (&experiment.ids[client], experiment.holdings[client].len());
-        json!({ "id": id, "label": shortened(id), "samples": samples, "cells": Vec::from_iter(cells) })
+        json!({ "id": id, "label": shortened(id, letters), "samples": samples, "cells": Vec::from_iter(cells) })
     });
     let classes = &experiment.data.classes;
-    let widest =
-        mixes.iter().map(|&(client, _)| shortened(&experiment.ids[client]).chars().count());
+    let widest = mixes
+        .iter()
+        .map(|&(client, _)| shortened(&experiment.ids[client], letters).chars().count());
     json!({
         "clients": Vec::from_iter(columns),
         "widest_label": widest.max(),
-        "classes": Vec::from_iter(classes.iter().take(MOST_CLASSES).map(|class| shortened(class))),
+        "classes": Vec::from_iter(classes.iter().take(MOST_CLASSES).map(|class| shortened(class, MARGIN_LETTERS))),
         "all_clients": experiment.ids.len(),
         "all_classes": classes.len(),
         "private": experiment.options.silo_data.is_some(),
@@ -101,11 +106,13 @@ fn mix(experiment: &Experiment) -> Value {
 }
 
 /// Cuts the middle out of a long name, since names often differ only at their ends.
-fn shortened(name: &str) -> String {
-    match name.chars().count() {
-        ..=14 => name.to_owned(),
-        count => name.chars().take(7).chain(['…']).chain(name.chars().skip(count - 6)).collect(),
+fn shortened(name: &str, letters: usize) -> String {
+    let (count, head) = (name.chars().count(), letters / 2);
+    if count <= letters {
+        return name.to_owned();
     }
+    let tail = name.chars().skip(count - (letters - head - 1));
+    name.chars().take(head).chain(['…']).chain(tail).collect()
 }
 
 /// Each rank's training, averaging, testing and idle time, over all rounds.

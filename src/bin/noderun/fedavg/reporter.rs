@@ -8,11 +8,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use noderun::federated::{self, Round, State};
-use serde_json::json;
 
 use super::experiment::Experiment;
-use super::network::{Shape, Volume};
-use super::record::{self, Manifest, Outcome, Row};
+use super::record::{self, Inputs, Manifest, Outcome, Row};
 use super::report::{self, duration, percent};
 use super::{Args, folder};
 use crate::output::{self, ClosedPipe, Progress, csv_text, printable};
@@ -26,6 +24,7 @@ const NOTE_INTERVAL: Duration = Duration::from_secs(60);
 /// Clients that are named in a round's warnings.
 const MOST_WARNINGS: usize = 3;
 
+/// Every rank has one, and the rounds call only that of the lowest live rank.
 pub struct Reporter<'a> {
     experiment: &'a Experiment,
     folder: PathBuf,
@@ -59,7 +58,7 @@ impl<'a> Reporter<'a> {
         }
         self.warn(round);
         if self.args.json {
-            self.print(serde_json::to_string(&row)?)?;
+            self.print(output::json_row(&row)?)?;
         }
         let tested =
             state.rounds().iter().rev().map(Row::of).find_map(|row| row.accuracy.zip(row.loss));
@@ -94,7 +93,7 @@ impl<'a> Reporter<'a> {
         if self.args.json {
             let mut row = serde_json::to_value(&outcome)?;
             row["run_dir"] = self.folder.to_string_lossy().into();
-            self.print(row)
+            self.print(output::json_row(&row)?)
         } else {
             self.print(self.summary(&outcome))
         }
@@ -146,6 +145,7 @@ impl<'a> Reporter<'a> {
             Outcome::of(&rows, experiment.options.target_accuracy, state.model().sha256());
         let manifest = Manifest {
             version: record::VERSION,
+            noderun_version: env!("CARGO_PKG_VERSION").to_owned(),
             options: experiment.typed.clone(),
             settings: experiment.settings.clone(),
             result: finished.then(|| outcome.clone()),
@@ -155,29 +155,13 @@ impl<'a> Reporter<'a> {
             state.model().save(staging.path().join("model.safetensors"))?;
             staging.write_json(record::MANIFEST, &manifest)?;
             staging.write_csv(record::METRICS, &rows)?;
-            staging.write_json("inputs.json", &inputs(experiment))?;
+            staging.write_json(record::INPUTS, &Inputs::of(&experiment.data))?;
             staging.write_csv("clients.csv", client_rows(experiment))?;
             staging.write("report.html", report::draw(experiment, state, &outcome, finished)?)?;
             Ok(())
         })?;
         Ok(outcome)
     }
-}
-
-/// What another program needs to feed the model and to read its answers.
-fn inputs(Experiment { data, .. }: &Experiment) -> serde_json::Value {
-    let shape = match data.shape {
-        Shape::Row(features) => vec![features],
-        Shape::Image(Volume { channels, height, width }) => vec![channels, height, width],
-    };
-    json!({
-        "version": record::VERSION,
-        "shape": shape,
-        "columns": data.columns,
-        "scaling": data.scaling,
-        "classes": data.classes,
-        "test_samples": data.split,
-    })
 }
 
 /// A row for each class that each client holds.

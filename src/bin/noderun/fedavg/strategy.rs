@@ -6,7 +6,8 @@ use noderun::federated::{
     FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Median, Strategy, TrimmedMean, Weighting,
 };
 
-use super::args::{below_one, name_of, not_negative, positive};
+use super::args::{below_one, not_negative, positive};
+use crate::output::name_of;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Name {

@@ -65,7 +65,9 @@ impl<'a> Setup<'a> {
         }
         let run_dir = options.run_dir.clone().or_else(|| Some(job?.resumed_folder()?.to_owned()));
         crate::profile::check()?;
-        job.map_or(Ok(()), |job| job.check(run_dir.as_deref(), layout.nnodes))?;
+        job.map_or(Ok(()), |job| {
+            job.check(run_dir.as_deref(), layout.node_rank.unwrap_or(0), layout.nnodes)
+        })?;
 
         let Layout { node_rank, nnodes, world_size, slots, .. } = layout;
         let is_private = nnodes == 1 && layout.rendezvous.is_empty();

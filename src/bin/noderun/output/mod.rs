@@ -11,12 +11,16 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::Context;
+use clap::ValueEnum;
 use serde::Serialize;
 
 pub use page::page;
 pub use progress::Progress;
 pub use run_folder::RunFolder;
 pub use table::{Table, csv_text};
+
+/// Rises when a field of a `--json` row goes or changes its meaning, and not for a new field.
+const ROW_VERSION: u32 = 1;
 
 /// Whoever read stdout has gone, as `head` does. `main` ends without a message on this error.
 #[derive(Debug, thiserror::Error)]
@@ -37,6 +41,17 @@ pub fn print_json(row: &impl Serialize) -> anyhow::Result<()> {
     print(serde_json::to_string(row)?)
 }
 
+/// A row of JSON Lines that begins with the version of its format.
+pub fn json_row(row: &impl Serialize) -> anyhow::Result<String> {
+    #[derive(Serialize)]
+    struct Versioned<T> {
+        version: u32,
+        #[serde(flatten)]
+        row: T,
+    }
+    Ok(serde_json::to_string(&Versioned { version: ROW_VERSION, row })?)
+}
+
 /// Prints a remark and a newline on stderr. Unlike `eprintln!`, it survives a closed pipe.
 pub fn note(text: impl Display) {
     let line = format!("{text}\n");
@@ -55,4 +70,9 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     }
     let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
     text.chars().map(spell).collect()
+}
+
+/// The name by which the command line knows a choice.
+pub fn name_of(choice: &impl ValueEnum) -> String {
+    choice.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
 }

@@ -94,7 +94,7 @@ impl Array {
         let labels = labels.names_for(&self)?;
         let owners = owners.map(|owners| owners.names_for(&self)).transpose()?;
         let (shape, features) = self.into_features()?;
-        Ok(Part { shape, features, columns: Vec::new(), labels, owners })
+        Ok(Part { shape, features, heading: None, labels, owners })
     }
 
     fn names_for(&self, samples: &Self) -> Result<Names> {

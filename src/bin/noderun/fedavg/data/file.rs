@@ -18,8 +18,9 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) { inflate(file) } else { read_all(file) }
 }
 
-pub fn read_text(path: &Path) -> Result<String> {
-    decode(read(path)?)
+/// A path's last part.
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub fn inflate(gzipped: impl BufRead) -> Result<Vec<u8>> {

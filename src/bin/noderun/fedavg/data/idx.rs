@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::array::{Array, Element, Kind};
-use super::{Part, Parts, file};
+use super::file::{self, name_of};
+use super::{Part, Parts};
 
 pub fn read(folder: &Path) -> Result<Parts> {
     let entries = folder.read_dir()?.map(|entry| Ok(entry?.path()));
@@ -46,10 +47,6 @@ fn find<'a>(files: &'a [PathBuf], split: &[&str], role: &str) -> Result<Option<&
         bail!("it has both {first} and {other}; keep one data set in a folder");
     }
     Ok(Some(first))
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn read_array(path: &Path) -> Result<Array> {

@@ -4,6 +4,7 @@
 //! split, class numbers, scaling) is the same for all formats and happens here.
 
 mod array;
+mod columns;
 mod file;
 mod idx;
 mod names;
@@ -12,6 +13,7 @@ mod numbers;
 mod samples;
 mod scaling;
 mod sheet;
+mod speed_list;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -21,7 +23,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
-pub use self::file::read_text;
+use self::columns::Heading;
 pub use self::names::Names;
 use self::numbers::Decimal;
 use self::samples::Features;
@@ -55,15 +57,18 @@ pub struct Options {
     /// Columns that are not features
     #[arg(long, value_name = "COLUMNS", value_delimiter = ',')]
     pub ignore_columns: Vec<String>,
+    /// Leave out the rows that have a missing value
+    #[arg(long)]
+    pub skip_incomplete_rows: bool,
     /// Read each row as an image of HxW or CxHxW pixels
     #[arg(long, value_name = "SHAPE", value_parser = image_shape)]
     pub image: Option<Volume>,
     /// Whether a CSV file names its columns, where that is unclear
-    #[arg(long, value_name = "yes|no", hide_short_help = true, hide_possible_values = true)]
+    #[arg(long, value_name = "yes|no", hide_possible_values = true)]
     #[arg(value_parser = clap::builder::BoolishValueParser::new())]
     pub header: Option<bool>,
     /// A CSV file's decimal mark, where that is unclear
-    #[arg(long, value_name = "MARK", hide_short_help = true)]
+    #[arg(long, value_name = "point|comma", hide_possible_values = true)]
     pub decimal: Option<Decimal>,
 }
 
@@ -80,8 +85,8 @@ fn image_shape(text: &str) -> Result<Volume, String> {
 struct Part {
     shape: Shape,
     features: Features,
-    /// A table's feature columns, if it names them.
-    columns: Vec<String>,
+    /// A table's columns, if it names them.
+    heading: Option<Heading>,
     labels: Names,
     owners: Option<Names>,
 }
@@ -89,9 +94,10 @@ struct Part {
 /// Training samples, and test samples if the file sets some apart.
 type Parts = (Part, Option<Part>);
 
+/// Scaled training and test samples, and what their numbers stand for.
 pub struct Dataset {
     pub shape: Shape,
-    pub columns: Vec<String>,
+    pub heading: Option<Heading>,
     pub classes: Vec<String>,
     pub scaling: Scaling,
     pub train: Samples,
@@ -102,6 +108,8 @@ pub struct Dataset {
     pub split: String,
     /// What was assumed or skipped, for the user to check.
     pub remarks: Vec<String>,
+    /// The same for a silo's own file, which no other rank has read.
+    pub silo_remarks: Vec<String>,
 }
 
 impl Dataset {
@@ -111,7 +119,7 @@ impl Dataset {
         let (train, test, split) = match (&options.test_data, test) {
             (Some(path), _) => {
                 let test = read_tests(path, options, Some(&train), &mut remarks)?;
-                (train, test, format!("from {}", path.display()))
+                (train, test, format!("from {}", file::name_of(path)))
             }
             (None, Some(test)) => (train, test, "the data's own".to_owned()),
             (None, None) => {
@@ -131,17 +139,18 @@ impl Dataset {
     /// A silo's own samples. The test data, which all silos hold, set the classes and the scaling,
     /// so that nothing about `path` need leave this rank.
     pub fn load_silo(path: &Path, options: &Options) -> Result<Self> {
-        let mut remarks = Vec::new();
+        let (mut remarks, mut silo_remarks) = (Vec::new(), Vec::new());
         let common = options.test_data.as_deref().context("--silo-data needs --test-data")?;
         let test = read_tests(common, options, None, &mut remarks)?;
-        let (train, _) = read(path, options, Some(&test), &mut remarks)?;
+        let (train, _) = read(path, options, Some(&test), &mut silo_remarks)?;
         let classes = Names::sorted_union(&[&test.labels]);
         if let Some(class) = train.labels.names.iter().find(|class| !classes.contains(class)) {
             let (path, common) = (path.display(), common.display());
             bail!("{path} has the class {class:?}; {common} must have a sample of every class");
         }
         let scaling = Scaling::fit(&test.features, test.shape);
-        Self::assemble(train, test, classes, scaling, format!("from {}", common.display()), remarks)
+        let split = format!("from {}", file::name_of(common));
+        Ok(Self { silo_remarks, ..Self::assemble(train, test, classes, scaling, split, remarks)? })
     }
 
     fn assemble(
@@ -154,6 +163,12 @@ impl Dataset {
     ) -> Result<Self> {
         let (shape, other) = (train.shape, test.shape);
         ensure!(shape == other, "a training sample is {shape}, but a test sample is {other}");
+        // A pixel's place says what it is, and a column's does not.
+        ensure!(
+            train.heading.is_some() == test.heading.is_some() || matches!(shape, Shape::Image(_)),
+            "of the training and the test data, only one names its columns, so they cannot be \
+             matched; give both files a line of names"
+        );
         ensure!(
             classes.len() > 1,
             "all samples have one label; name the right column with --label"
@@ -162,12 +177,13 @@ impl Dataset {
             train: Samples::new(train.features, &scaling, train.labels.numbered_as(&classes)),
             test: Samples::new(test.features, &scaling, test.labels.numbered_as(&classes)),
             owners: train.owners.map(Names::into_sorted),
-            columns: train.columns,
+            heading: train.heading,
             shape,
             classes,
             scaling,
             split,
             remarks,
+            silo_remarks: Vec::new(),
         })
     }
 
@@ -186,7 +202,12 @@ impl Dataset {
     }
 }
 
-/// Reads any format. A table's columns are put in the order of `like`.
+/// Each client's samples a second, in the order of `ids`.
+pub fn read_speeds(path: &Path, ids: &[String], options: &Options) -> Result<Vec<f64>> {
+    speed_list::parse(&file::decode(file::read(path)?)?, ids, options.decimal)
+}
+
+/// Reads any format. A table's columns are matched with those of `like`.
 fn read(
     path: &Path,
     options: &Options,
@@ -210,8 +231,8 @@ fn read(
             }
             [0, 0, 8..=14, ..] => bail!("this is one IDX file; name the folder that holds it"),
             _ => {
-                let order = like.map(|part| &part.columns[..]).unwrap_or_default();
-                Ok((table::read(&file::decode(bytes)?, options, order, &mut noted)?, None))
+                let like = like.and_then(|part| part.heading.as_ref());
+                Ok((table::read(&file::decode(bytes)?, options, like, &mut noted)?, None))
             }
         }
     };
@@ -229,18 +250,17 @@ fn read_tests(
     like: Option<&Part>,
     remarks: &mut Vec<String>,
 ) -> Result<Part> {
+    // Files without names must have the same layout, so there the clients' column stays.
     let mut options = options.clone();
-    let (whole, set_apart) = read(path, &options, like, remarks).or_else(|error| {
-        options.client_column.take().ok_or(error)?;
-        read(path, &options, like, remarks)
-    })?;
+    options.client_column.take_if(|column| column.parse::<usize>().is_err());
+    let (whole, set_apart) = read(path, &options, like, remarks)?;
     Ok(set_apart.unwrap_or(whole))
 }
 
 fn digits(options: &Options) -> Result<Parts> {
     let options = Options { header: Some(false), decimal: None, ..options.clone() };
     let text = file::decode(file::inflate(DIGITS)?)?;
-    let part = table::read(&text, &options, &[], &mut Vec::new())?;
+    let part = table::read(&text, &options, None, &mut Vec::new())?;
     Ok((Part { shape: Shape::Image(Volume { channels: 1, height: 8, width: 8 }), ..part }, None))
 }
 
@@ -266,7 +286,7 @@ impl Part {
         Self {
             shape: self.shape,
             features: self.features.select(samples, self.shape.size()),
-            columns: self.columns.clone(),
+            heading: self.heading.clone(),
             labels: self.labels.select(samples),
             owners: self.owners.as_ref().map(|owners| owners.select(samples)),
         }

@@ -84,7 +84,7 @@ impl Collector {
         // `a` and `A` are different classes of a set of letters.
         let likeness = match name.chars().count() {
             1 => name.clone(),
-            _ => name.trim_end_matches('.').to_lowercase(),
+            _ => name.trim_end_matches('.').to_lowercase().replace('’', "'").replace('–', "-"),
         };
         let place =
             *self.by_likeness.entry(likeness).or_insert_with(|| self.names.add(name.clone()));
@@ -98,7 +98,7 @@ impl Collector {
 }
 
 /// One spelling for each text (Unicode's NFKC) and for each number (`1`, not `1.0` or `1e0`).
-fn canonical(spelling: &str) -> String {
+pub fn canonical(spelling: &str) -> String {
     let text: String = spelling.nfkc().collect();
     let text = text.trim_matches(|c: char| c.is_whitespace() || c == '\0');
     // Without a point it may be an identifier, such as 007, 12e3 or one too long for a double.

@@ -87,7 +87,6 @@ impl Reader {
     pub fn number(&self, cell: &str) -> Result<f64> {
         match parse(cell, self.0) {
             Some(value) => Ok(value),
-            None if cell.is_empty() => bail!("it is empty; fill it in or remove the row"),
             None if looks_numeric(cell) => {
                 bail!(
                     "{cell:?} is not a number with the file's decimal mark {:?}",

@@ -1,10 +1,10 @@
 //! How raw values become a network's inputs.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Features, Shape};
 
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", tag = "kind")]
 pub enum Scaling {
     /// For images: `(value - low) / (high - low)`.

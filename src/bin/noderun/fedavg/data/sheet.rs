@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail, ensure};
 use csv::StringRecord;
 
-use super::numbers::looks_numeric;
+use super::numbers::{Decimal, Reader, looks_numeric};
 
 /// The layout is judged from this many rows.
 const SAMPLE_ROWS: usize = 50;
@@ -45,7 +45,7 @@ impl<'a> Sheet<'a> {
     /// `has_header` overrides what the first rows suggest.
     pub fn new(text: &'a str, has_header: Option<bool>) -> Result<Self> {
         // On a tie the last wins: a comma may be a decimal mark, and the others may not.
-        let (separator, head, (agreeing, width)) = [b',', b'|', b';', b'\t']
+        let (separator, head, (_, width)) = [b',', b'|', b';', b'\t']
             .into_iter()
             .map(|separator| {
                 let head: Vec<Row> = rows(text, separator).take(SAMPLE_ROWS).collect();
@@ -55,7 +55,6 @@ impl<'a> Sheet<'a> {
             .max_by_key(|&(_, _, (agreeing, _))| agreeing)
             .context("no separator is known")?;
         ensure!(!head.is_empty(), "it is empty");
-        ensure!(agreeing > 0, "it has one column; separate columns by commas, semicolons or tabs");
         let is_full = |row: &Row| row.extent() >= width && row.filled() + 1 >= width;
         let first = head.iter().position(is_full).unwrap_or(0);
         let has_header = match has_header {
@@ -68,6 +67,19 @@ impl<'a> Sheet<'a> {
         let width = head[first].extent();
         let header = (0..width).map(|column| head[first].cell(column).to_owned()).collect();
         Ok(Self { text, separator, width, header: Some(header), skipped: first })
+    }
+
+    /// A reader for the numbers in `columns`, with the `decimal` mark or else the one that they show.
+    pub fn numbers(&self, columns: &[usize], decimal: Option<Decimal>) -> Result<Reader> {
+        if let Some(decimal) = decimal {
+            return Ok(Reader::with_mark(decimal));
+        }
+        let cells = self.rows().map_while(Result::ok).flat_map(|row| {
+            let cells = columns.iter().map(|&column| row.cell(column));
+            let marked = cells.filter(|cell| cell.contains(['.', ',']));
+            marked.map(|cell| (row.line, cell.to_owned())).collect::<Vec<_>>()
+        });
+        Reader::for_cells(cells, self.separator)
     }
 
     /// The rows of data. One with more or fewer cells than the table is an error.
@@ -105,13 +117,13 @@ fn rows(text: &str, separator: u8) -> impl Iterator<Item = Row> {
     rows.filter(|row| row.extent() > 0)
 }
 
-/// How many rows have the commonest width above one, and that width.
+/// How many rows have the commonest width above one, and that width; or none, and one.
 fn usual_width(rows: &[Row]) -> (usize, usize) {
     let mut counts = BTreeMap::new();
     for width in rows.iter().map(Row::extent).filter(|&width| width > 1) {
         *counts.entry(width).or_insert(0) += 1;
     }
-    counts.into_iter().map(|(width, rows)| (rows, width)).max().unwrap_or_default()
+    counts.into_iter().map(|(width, rows)| (rows, width)).max().unwrap_or((0, 1))
 }
 
 /// A header has text where the rows below have numbers.

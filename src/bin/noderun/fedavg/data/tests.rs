@@ -81,10 +81,44 @@ fn a_table_is_standardised_by_its_training_rows_and_tests_are_matched_by_column_
     assert_eq!(features(&data.test, 2), [3.0, 1.0]);
     assert_eq!(data.classes, ["9", "10"]);
     assert_eq!((data.train.labels, data.test.labels), (vec![1, 0], vec![0]));
-    assert_refused(
-        load_files(&[("train", train), ("test", b"a,label\n1,9\n")], ""),
-        "column \"b\"",
-    );
+}
+
+#[test]
+fn a_test_file_is_matched_by_name_or_refused() {
+    let train = b"id,x,X,kind\n1,1,5,oak\n2,3,9,elm\n";
+    let load = |test: &str| {
+        load_files(&[("train", train), ("test", test.as_bytes())], "ignore-columns=1 label=4")
+    };
+    for test in ["X,kind,x\n11,oak,2\n", "KIND,X,x,guess,id\noak,11,2,elm,7\n"] {
+        let data = load(test).unwrap();
+        assert_eq!((features(&data.test, 2), data.test.labels), (vec![0.0, 2.0], vec![1]));
+        assert_eq!(
+            data.remarks.concat().contains("left out \"guess\", which"),
+            test.contains("id")
+        );
+    }
+    assert_refused(load("x,z,kind\n2,11,oak\n"), "lacks the other file's column \"X\"");
+    assert_refused(load("x,X,sort\n2,11,oak\n"), "lacks the other file's column \"kind\"");
+    assert_refused(load("x,x,X,kind\n2,4,11,oak\n"), "several columns are called \"x\"");
+    assert_refused(load("7,11,2,oak\n8,9,3,elm\n"), "only one names its columns");
+}
+
+#[test]
+fn incomplete_rows_are_skipped_on_request() {
+    let gaps = TABLE.replace("3,1000", "NA,1,oak\n2,,elm\n7,7,\n3,1000");
+    let data = load(gaps, "skip-incomplete-rows=true").unwrap();
+    assert_eq!(data.digest(true), load(TABLE, "").unwrap().digest(true));
+    assert!(data.remarks.concat().contains("3 rows with a missing value, the first on line 4"));
+}
+
+#[test]
+fn a_feature_that_is_named_like_an_identifier_is_pointed_out() {
+    for (name, is_identifier) in
+        [("ID", true), ("tree_id", true), ("TreeId", true), ("acid", false)]
+    {
+        let remarks = load(TABLE.replace("width", name), "").unwrap().remarks.concat();
+        assert_eq!(remarks.contains("identifier"), is_identifier, "{name}");
+    }
 }
 
 #[test]
@@ -111,16 +145,30 @@ fn a_table_reads_the_same_however_it_was_saved() {
     }
 }
 
+/// Checkpoints hold this digest, so no run on a table could be resumed if it changed.
+#[test]
+fn the_digest_of_a_table_is_frozen() {
+    let digest = "c368265861157b84613e4e09b40e7da2e6a0fe1ce2073498e510b48ffbda3a3e";
+    assert_eq!(load(TABLE, "").unwrap().digest(true), digest);
+}
+
 #[test]
 fn a_bad_table_is_refused_with_its_line_and_column() {
     for (table, words, cause) in [
         (TABLE.replace("4.5,7", "\n\n4.5,x"), "", "line 7, column 2 (\"width\"): \"x\""),
         (TABLE.replace("4.5", "NaN"), "", "line 5, column 1"),
-        (TABLE.replace("4.5", ""), "", "line 5, column 1 (\"length\"): it is empty"),
+        (TABLE.replace("4.5", ""), "", "line 5, column 1 (\"length\"): \"\" is a missing"),
+        (TABLE.replace("9,elm", "9,NA"), "", "line 7, column 3 (\"kind\"): \"NA\" is a missing"),
         (TABLE.replace("4.5", "\"4,5\""), "", "decimal mark"),
         (TABLE.replace("4.5,", ""), "", "line 5 ends after column 2"),
         (TABLE.replace("4.5", "4,5"), "", "line 5 goes on to column 4"),
         (TABLE.replace("9,elm", "9,Elm"), "", "line 7, column 3 (\"kind\"): \"Elm\" is nearly"),
+        (
+            TABLE.replace("elm", "o'k").replace("oak", "o’k"),
+            "",
+            "line 3, column 3 (\"kind\"): \"o'k\" is nearly",
+        ),
+        ("1\n2\n3\n".into(), "", "it has one column"),
         (format!("{TABLE}22,1022,Total\n"), "", "row of totals"),
         (TABLE.replace("length", "0"), "", "--header"),
         (TABLE.replace("elm", "oak"), "", "one label"),

@@ -41,6 +41,16 @@ pub enum Kind {
     Cnn,
 }
 
+impl Kind {
+    /// The hidden dense layers of McMahan et al.'s 2NN, and of LeNet-5.
+    pub fn published_widths(self) -> [usize; 2] {
+        match self {
+            Self::Mlp => [200, 200],
+            Self::Cnn => [120, 84],
+        }
+    }
+}
+
 /// What one sample is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
@@ -98,18 +108,25 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(kind: Kind, shape: Shape, classes: usize) -> Result<Self> {
+    pub fn new(
+        kind: Kind,
+        shape: Shape,
+        [first, second]: [usize; 2],
+        classes: usize,
+    ) -> Result<Self> {
         let size = shape.size();
         ensure!(size <= MAX_FEATURES, "a sample has {size} values; the limit is {MAX_FEATURES}");
-        let (front, [inputs, first, second]) = match (kind, shape) {
-            (Kind::Mlp, _) => (None, [size, 200, 200]),
+        let (front, inputs) = match (kind, shape) {
+            (Kind::Mlp, _) => (None, size),
             (Kind::Cnn, Shape::Image(image)) => {
                 let front = Front::new(image);
                 let features = front.second.to.size();
-                (Some(front), [features, 120, 84])
+                (Some(front), features)
             }
             (Kind::Cnn, Shape::Row(_)) => {
-                bail!("--model cnn needs images, and this data is a table; use --model mlp")
+                bail!(
+                    "--model cnn needs images; use --model mlp, or read rows as images with --image"
+                )
             }
         };
         let dense = [

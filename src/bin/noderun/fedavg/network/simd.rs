@@ -61,12 +61,17 @@ enum Set {
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    Portable,
+    /// For x86 without FMA, which would emulate it very slowly. The one set with bits of its own.
+    #[cfg(target_arch = "x86_64")]
+    Unfused,
+    /// For other CPUs. On x86 only tests run it.
+    #[cfg(any(test, not(target_arch = "x86_64")))]
+    Fused,
 }
 
 impl Unit {
     pub fn best() -> Self {
-        Self::available().next().unwrap_or(Self(Set::Portable))
+        Self::available().next().expect("every CPU has a portable set")
     }
 
     /// Fastest first.
@@ -76,7 +81,10 @@ impl Unit {
             (Set::Avx512, is_x86_feature_detected!("avx512f")),
             #[cfg(target_arch = "x86_64")]
             (Set::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
-            (Set::Portable, true),
+            #[cfg(target_arch = "x86_64")]
+            (Set::Unfused, true),
+            #[cfg(any(test, not(target_arch = "x86_64")))]
+            (Set::Fused, true),
         ];
         sets.into_iter().filter_map(|(set, present)| present.then_some(Self(set)))
     }
@@ -89,48 +97,75 @@ impl Unit {
             // SAFETY: `available` saw both features.
             #[cfg(target_arch = "x86_64")]
             Set::Avx2 => unsafe { x86::run_avx2(kernel) },
-            Set::Portable => kernel.run::<Lanes>(),
+            #[cfg(target_arch = "x86_64")]
+            Set::Unfused => kernel.run::<Portable<false>>(),
+            #[cfg(any(test, not(target_arch = "x86_64")))]
+            Set::Fused => kernel.run::<Portable<true>>(),
+        }
+    }
+
+    #[cfg(test)]
+    pub fn is_fused(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Set::Unfused => false,
+            _ => true,
         }
     }
 }
 
-/// Plain loops, which the compiler turns into NEON or SSE.
-impl Vector for Lanes {
+/// Plain loops, which the compiler turns into NEON or SSE. `FUSED` rounds a multiply-add once, as
+/// the other instruction sets do.
+#[derive(Clone, Copy)]
+struct Portable<const FUSED: bool>(Lanes);
+
+impl<const FUSED: bool> Portable<FUSED> {
+    #[inline(always)]
+    fn from_fn(value: impl FnMut(usize) -> f32) -> Self {
+        Self(Lanes(std::array::from_fn(value)))
+    }
+
+    #[inline(always)]
+    fn at(&self, lane: usize) -> f32 {
+        self.0.0[lane]
+    }
+}
+
+impl<const FUSED: bool> Vector for Portable<FUSED> {
     const ROOMY: bool = false;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self([value; LANES])
+        Self(Lanes([value; LANES]))
     }
 
     #[inline(always)]
     fn load(lanes: &Lanes) -> Self {
-        *lanes
+        Self(*lanes)
     }
 
     #[inline(always)]
     fn lanes(self) -> Lanes {
-        self
+        self.0
     }
 
     #[inline]
     fn add(self, other: Self) -> Self {
-        Self(std::array::from_fn(|lane| self.0[lane] + other.0[lane]))
+        Self::from_fn(|lane| self.at(lane) + other.at(lane))
     }
 
     #[inline]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self(std::array::from_fn(|lane| {
-            let (a, b, c) = (self.0[lane], factor.0[lane], addend.0[lane]);
-            // An x86 CPU gets here only if it has no FMA, and would emulate it very slowly.
-            if cfg!(target_arch = "x86_64") { a * b + c } else { a.mul_add(b, c) }
-        }))
+        Self::from_fn(|lane| {
+            let (a, b, c) = (self.at(lane), factor.at(lane), addend.at(lane));
+            if FUSED { a.mul_add(b, c) } else { a * b + c }
+        })
     }
 
     #[inline]
     fn if_above(self, other: Self, then: Self, otherwise: Self) -> Self {
-        let pick = |lane: usize| if self.0[lane] > other.0[lane] { &then } else { &otherwise };
-        Self(std::array::from_fn(|lane| pick(lane).0[lane]))
+        let pick = |lane: usize| if self.at(lane) > other.at(lane) { &then } else { &otherwise };
+        Self::from_fn(|lane| pick(lane).at(lane))
     }
 }
 

@@ -19,10 +19,14 @@ struct Case {
 
 impl Case {
     fn new(kind: Kind, shape: Shape, count: usize) -> Self {
+        Self::with_widths(kind, shape, kind.published_widths(), count)
+    }
+
+    fn with_widths(kind: Kind, shape: Shape, widths: [usize; 2], count: usize) -> Self {
         let mut random = Random::new(7, Purpose::Partition);
         let values = (0..count * shape.size()).map(|_| random.uniform() as f32 - 0.3).collect();
         let labels = (0..count).map(|_| random.below(CLASSES) as u32).collect();
-        let mut network = Network::new(kind, shape, CLASSES).unwrap();
+        let mut network = Network::new(kind, shape, widths, CLASSES).unwrap();
         network.randomise(3);
         let mut model = arrays(&network);
         // Larger weights keep the first layers' gradients well above rounding.
@@ -66,14 +70,14 @@ fn largest_difference(a: &Arrays, b: &Arrays) -> f32 {
 #[test]
 fn gradients_match_finite_differences() {
     let cases = [
-        (Kind::Mlp, Shape::Row(37), 7),
-        (Kind::Mlp, Shape::Row(3), 70),
-        (Kind::Cnn, IMAGE, 19),
-        (Kind::Cnn, SMALL_IMAGE, 70),
+        Case::new(Kind::Mlp, Shape::Row(37), 7),
+        Case::new(Kind::Mlp, Shape::Row(3), 70),
+        Case::new(Kind::Cnn, IMAGE, 19),
+        Case::new(Kind::Cnn, SMALL_IMAGE, 70),
+        Case::with_widths(Kind::Mlp, Shape::Row(9), [17, 4], 30),
     ];
     let mut random = Random::new(1, Purpose::Weights);
-    for (kind, shape, count) in cases {
-        let mut case = Case::new(kind, shape, count);
+    for (number, mut case) in cases.into_iter().enumerate() {
         let model = case.model.clone();
         for (name, gradient) in case.gradient(&model) {
             for kept in [1.0, 0.5, 0.5] {
@@ -93,7 +97,7 @@ fn gradients_match_finite_differences() {
                 let allowed = 0.02 * f64::from(gradient.pow2().sum().sqrt()) + 1e-4;
                 assert!(
                     (measured - claimed).abs() < allowed,
-                    "{kind:?} {shape:?} {name}: measured {measured}, claimed {claimed}"
+                    "case {number}, {name}: measured {measured}, claimed {claimed}"
                 );
             }
         }
@@ -121,21 +125,39 @@ fn momentum_decay_and_the_proximal_term_follow_their_formula() {
     }
 }
 
+/// The cases take each kernel through whole and ragged tiles, one chunk and two, and both of the
+/// optimiser's paths.
 #[test]
-fn every_instruction_set_trains_the_same_model() {
-    let sgd = Sgd { rate: 0.05, momentum: 0.5, ..Sgd::default() };
-    for kind in [Kind::Mlp, Kind::Cnn] {
-        let mut case = Case::new(kind, IMAGE, 18);
-        let models: Vec<Arrays> = Unit::available()
-            .map(|unit| {
-                case.network.unit = unit;
-                case.trained(case.model.clone(), 2, sgd)
-            })
-            .collect();
-        let (portable, fused) = models.split_last().unwrap();
-        assert!(fused.windows(2).all(|pair| pair[0] == pair[1]), "{kind:?}");
-        assert!(largest_difference(portable, &models[0]) < 1e-4, "{kind:?}");
-        assert!(largest_difference(portable, &case.model) > 1e-3, "{kind:?} did not train");
+fn every_instruction_set_that_fuses_gives_the_same_bits_and_the_other_comes_close() {
+    let plain = Sgd { rate: 0.05, ..Sgd::default() };
+    let full = Sgd { momentum: 0.5, weight_decay: 0.01, proximal: 0.1, ..plain };
+    let cases = [
+        (Case::new(Kind::Mlp, IMAGE, 10), plain),
+        (Case::new(Kind::Mlp, Shape::Row(37), 70), full),
+        (Case::with_widths(Kind::Mlp, Shape::Row(1), [33, 3], 1), plain),
+        (Case::new(Kind::Cnn, IMAGE, 18), plain),
+        (Case::new(Kind::Cnn, SMALL_IMAGE, 70), full),
+    ];
+    let bits = |model: &Arrays| Vec::from_iter(model.values().flatten().map(|w| w.to_bits()));
+    for (number, (mut case, sgd)) in cases.into_iter().enumerate() {
+        let start = case.model.clone();
+        let mut train_on = |unit| {
+            case.network.unit = unit;
+            let model = case.trained(start.clone(), 2, sgd);
+            (case.loss(&model), model)
+        };
+        let (loss, model) = train_on(Unit::available().find(|unit| unit.is_fused()).unwrap());
+        assert!(largest_difference(&model, &start) > 1e-3, "case {number} did not train");
+        for unit in Unit::available() {
+            let (other_loss, other) = train_on(unit);
+            let agrees = match unit.is_fused() {
+                true => other_loss == loss && bits(&other) == bits(&model),
+                false => {
+                    (other_loss - loss).abs() < 1e-4 && largest_difference(&other, &model) < 1e-4
+                }
+            };
+            assert!(agrees, "case {number}, {unit:?}");
+        }
     }
 }
 
@@ -159,7 +181,7 @@ fn a_client_is_not_affected_by_the_one_before_even_if_that_diverged() {
 fn the_networks_have_their_published_sizes() {
     let mnist = Shape::Image(Volume { channels: 1, height: 28, width: 28 });
     for (kind, parameters) in [(Kind::Mlp, 199_210), (Kind::Cnn, 44_426)] {
-        let model = arrays(&Network::new(kind, mnist, 10).unwrap());
+        let model = arrays(&Network::new(kind, mnist, kind.published_widths(), 10).unwrap());
         assert_eq!(model.values().map(ArrayD::len).sum::<usize>(), parameters);
     }
 }
