@@ -1,7 +1,7 @@
 //! Averaging and broadcasting a model, for a training loop of the caller's own.
 
 use super::agreement::{agree, fail_together, job_rank};
-use super::scalar::{Float, Values, first_failing, with_floats};
+use super::scalar::{Float, Values, first_false, with_floats};
 use super::tensors::Kind;
 use super::{Fault, Model, Tensors, model};
 use crate::{Element, Group, Op, Result};
@@ -109,7 +109,10 @@ fn checked(tensors: Tensors, weight: f64, rank: usize) -> Result<Tensors, Fault>
     for (name, tensor) in tensors.iter().filter(|_| weight > 0.0) {
         let found = with_floats!(
             &tensor.values,
-            |floats| first_failing(floats, |x| x.is_finite()).map(|at| (at, floats[at].widen())),
+            |floats| {
+                let at = first_false(floats.iter().map(|x| x.is_finite()));
+                at.map(|at| (at, floats[at].widen()))
+            },
             None
         );
         if let Some((at, value)) = found {

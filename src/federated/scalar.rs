@@ -1,15 +1,22 @@
 //! The element types of a tensor, and one container for all of them.
 
+use std::fmt::Debug;
+
 use half::{bf16, f16};
 use safetensors::Dtype;
 
 /// An element of a tensor: `f64`, `f32`, `f16`, `bf16`, `i64`, `i32`, `u64`, `u32` or `u8`.
-pub trait Scalar: Stored {}
+///
+/// The trait is sealed, so that types can be added.
+pub trait Scalar: Copy + Debug + PartialEq + Send + Sync + 'static + Stored {}
 
 /// Seals [`Scalar`], and moves vectors in and out of [`Values`].
 pub trait Stored: bytemuck::Pod {
+    #[doc(hidden)]
     const NAME: &str;
+    #[doc(hidden)]
     fn wrap(values: Vec<Self>) -> Values;
+    #[doc(hidden)]
     fn peel(values: &Values) -> Option<&[Self]>;
 }
 
@@ -149,10 +156,13 @@ float!(f32, f32::MAX as f64, |value| value as f32);
 float!(f16, f16::MAX.to_f64_const(), f16::from_f64_const);
 float!(bf16, bf16::MAX.to_f64_const(), bf16::from_f64_const);
 
-/// The position of the first item that fails `test`. A pass that never stops early comes first,
-/// because that one vectorises.
+/// The position of the first `false`. A pass that never stops early comes first, because that one
+/// vectorises.
 #[inline(always)]
-pub(super) fn first_failing<T: Copy>(items: &[T], test: impl Fn(T) -> bool) -> Option<usize> {
-    let all_pass = items.iter().fold(true, |all, &item| all & test(item));
-    if all_pass { None } else { items.iter().position(|&item| !test(item)) }
+pub(super) fn first_false(mut tests: impl Iterator<Item = bool> + Clone) -> Option<usize> {
+    let mut all_pass = true;
+    for passes in tests.clone() {
+        all_pass &= passes;
+    }
+    if all_pass { None } else { tests.position(|passes| !passes) }
 }

@@ -54,6 +54,11 @@ impl Tensors {
     }
 
     /// A copy of what `model` holds.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Tensor`] if it uses a name twice, and [`Error::Invalid`] with the message of an
+    /// error of its own.
     pub fn of<M: Model + ?Sized>(model: &M) -> Result<Self> {
         Self::exported(model).map_err(|error| match error.downcast::<Error>() {
             Ok(error) => *error,
@@ -102,6 +107,10 @@ impl Tensors {
     }
 
     /// Copies a tensor into an array, a view, a slice or a `Vec` of the same type and shape.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Tensor`] if there is no such tensor, or it has another type or shape.
     pub fn copy_to<'a, T: Scalar, D: Dimension>(
         &self,
         name: &str,
@@ -120,12 +129,20 @@ impl Tensors {
     }
 
     /// A tensor with its shape.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Tensor`] if there is no such tensor, or it has another type.
     pub fn view<T: Scalar>(&self, name: &str) -> Result<ArrayViewD<'_, T>> {
         ArrayView::from_shape(self.find(name)?.shape.as_slice(), self.values(name)?)
             .map_err(|error| Fault::tensor(name, format!("has no valid shape: {error}")).into())
     }
 
     /// A tensor's elements in row-major order.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Tensor`] if there is no such tensor, or it has another type.
     pub fn values<T: Scalar>(&self, name: &str) -> Result<&[T]> {
         let values = &self.find(name)?.values;
         T::peel(values).ok_or_else(|| {
@@ -171,6 +188,8 @@ impl Tensor {
 }
 
 impl Kind {
+    pub const ALL: [Self; 2] = [Self::Parameter, Self::Buffer];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Parameter => "parameter",

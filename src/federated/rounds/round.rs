@@ -11,7 +11,7 @@ use super::{TARGET, Task};
 use crate::federated::agreement::fail_together;
 use crate::federated::fault::with_causes;
 use crate::federated::keyed::{Draws, Purpose};
-use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES};
+use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES, Overflow, Turnout};
 use crate::federated::{
     ClientReport, Fault, Metrics, Model, Outcome, RankReport, Round, Tensors, model,
 };
@@ -100,14 +100,11 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         let seed = Draws::new(plan.seed, Purpose::Training, round, client).word();
         let proximal_mu = plan.strategy.proximal_mu();
         model::import(self.model, shared, rank)?;
-        let metrics =
-            (self.train)(self.model, &Task { client, id: &id, round, seed, proximal_mu, shared })
-                .map_err(|error| Fault::Client {
-                rank,
-                client: id.clone(),
-                round,
-                message: with_causes(&error),
-            })?;
+        let task = Task { client, id: &id, round, seed, proximal_mu, shared };
+        let metrics = (self.train)(self.model, &task).map_err(|error| {
+            let message = with_causes(&error);
+            Fault::Client { rank, client: id.clone(), round, message }
+        })?;
         let samples = metrics.samples();
         if samples > MAX_SAMPLES {
             let problem = format!("it reports {samples} samples, and the limit is {MAX_SAMPLES}");
@@ -160,17 +157,18 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         if trained.iter().all(Vec::is_empty) {
             return Ok((self.state.model.clone(), memory));
         }
-        let counts: Vec<usize> = trained.iter().map(|reports| averaged(reports).count()).collect();
-        let total = (trained.iter().flat_map(|reports| averaged(reports)))
+        let counts = trained.iter().map(|reports| averaged(reports).count()).collect();
+        let weight = (trained.iter().flat_map(|reports| averaged(reports)))
             .map(|report| self.plan.weight(report.metrics.samples()))
             .sum();
-        if total == 0 {
+        if weight == 0 {
             return Err(fail_together(team.group, nobody_counts(round, trained)));
         }
-        team.averager.combine(&team.group.with_label("data"), &counts, total)?;
-        let model = (team.averager)
-            .next_model(&self.state.model, &*self.plan.strategy, &mut memory, total)
-            .map_err(|tensor| fail_together(team.group, Fault::Diverged { round, tensor }))?;
+        let (group, turnout) = (team.group.with_label("data"), Turnout { counts, weight });
+        let step = |update: &mut [f64]| self.plan.strategy.step(update, &mut memory);
+        let model = team.averager.next_model(&group, &turnout, &self.state.model, step)?.map_err(
+            |Overflow(tensor)| fail_together(team.group, Fault::Diverged { round, tensor }),
+        )?;
         Ok((model, memory))
     }
 

@@ -26,11 +26,15 @@ pub(super) fn add(sums: &mut [i128], terms: &[f64], weight: f64) {
     }
 }
 
-/// Sets `quotients` to `sums` over `divisor`, and `sums` back to zero.
-pub(super) fn drain(sums: &mut [i128], divisor: f64, quotients: &mut [f64]) {
-    for (quotient, sum) in quotients.iter_mut().zip(sums) {
-        *quotient = to_float(std::mem::take(sum)) / divisor;
+/// Turns `sums` into their quotients by `divisor`, which take over the first half of their memory.
+pub(super) fn divide_in_place(sums: &mut [i128], divisor: f64) -> &mut [f64] {
+    let length = sums.len();
+    for index in 0..length {
+        // This overwrites half of the sum at `index / 2`, which has been read.
+        let quotient = to_float(sums[index]) / divisor;
+        bytemuck::cast_slice_mut::<_, f64>(sums)[index] = quotient;
     }
+    &mut bytemuck::cast_slice_mut(sums)[..length]
 }
 
 /// The low and the high half of a value within [`RANGE`], cut toward zero.
@@ -80,9 +84,11 @@ mod tests {
 
     #[test]
     fn a_small_term_survives_large_ones_that_cancel() {
-        let (mut sums, mut mean) = ([0], [0.0]);
-        [1e15, 0.001, -1e15].into_iter().for_each(|term| add(&mut sums, &[term], 3.0));
-        drain(&mut sums, 3.0, &mut mean);
-        assert_eq!((sums, mean), ([0], [0.001]));
+        let mut sums = [0; 3];
+        for large in [1e15, -1e15] {
+            add(&mut sums, &[large; 3], 2.0);
+            add(&mut sums, &[0.001, -0.25, 7.0], 2.0);
+        }
+        assert_eq!(divide_in_place(&mut sums, 4.0), [0.001, -0.25, 7.0]);
     }
 }

@@ -12,7 +12,7 @@ pub use wire::Wire;
 
 use super::clients::MAX_CLIENTS;
 use super::tensors::Kind;
-use super::{Aggregate, Strategy, Tensors};
+use super::{Aggregate, Tensors};
 use crate::{Group, Op, Result};
 
 /// The most samples of one client. With [`MAX_CLIENTS`], it keeps weighted integers in an `i128`.
@@ -25,17 +25,27 @@ pub(super) struct BadNumber {
     pub problem: String,
 }
 
+/// The name of a tensor whose type cannot hold the result of the strategy's step.
+pub(super) struct Overflow(pub String);
+
+/// The clients that count in a round, on all ranks.
+pub(super) struct Turnout {
+    /// How many each rank has added.
+    pub counts: Vec<usize>,
+    /// Their total weight, above 0.
+    pub weight: u64,
+}
+
 /// Collects the updates of this rank's clients, and combines them with those of the other ranks.
 /// It serves one group, and is of no further use after a call on that group has failed.
 pub(super) struct Averager {
     aggregate: Aggregate,
     wire: wire::Channel,
+    floats: usize,
     /// How many of the floats are parameters.
     parameters: usize,
     /// The largest weighted change that a client may bring.
     limit: f64,
-    /// One client's update, and after [`Self::combine`] the combined one.
-    changes: Vec<f64>,
     /// The weighted sum of the updates, in fixed point. Only a mean has one.
     sums: Vec<i128>,
     /// The updates themselves, for any other aggregate.
@@ -58,9 +68,9 @@ impl Averager {
         Self {
             aggregate,
             wire: wire::Channel::new(wire),
+            floats,
             parameters,
             limit: range / clients as f64,
-            changes: vec![0.0; floats],
             sums,
             held: Vec::new(),
             counters: weighted_integers(model, 0),
@@ -75,56 +85,62 @@ impl Averager {
         weight: u64,
     ) -> Result<(), BadNumber> {
         if self.aggregate == Aggregate::Mean {
-            changes::measure(shared, trained, self.limit / weight as f64, &mut self.changes)?;
-            fixed_point::add(&mut self.sums, &self.changes, weight as f64);
+            changes::check(shared, trained, self.limit / weight as f64)?;
+            changes::measure(shared, trained, |position, block| {
+                fixed_point::add(&mut self.sums[position..], block, weight as f64);
+            });
         } else {
-            changes::measure(shared, trained, self.limit, &mut self.changes)?;
-            self.held.push(self.changes.clone());
+            changes::check(shared, trained, self.limit)?;
+            let mut update = Vec::with_capacity(self.floats);
+            changes::measure(shared, trained, |_, block| update.extend_from_slice(block));
+            self.held.push(update);
         }
         let products = weighted_integers(trained, weight);
         self.counters.iter_mut().zip(products).for_each(|(sum, product)| *sum += product);
         Ok(())
     }
 
-    /// Combines what all ranks have added: `counts` clients on each, with the weight `total`.
-    pub fn combine(&mut self, group: &Group, counts: &[usize], total: u64) -> Result<()> {
-        if self.aggregate == Aggregate::Mean {
-            self.mean(group, total as f64)?;
-        } else {
-            let held = std::mem::take(&mut self.held);
-            robust::combine(group, self.aggregate, &held, counts, &mut self.changes)?;
-        }
+    /// The model that follows `shared`: what all ranks have added is combined, and the parameters'
+    /// part goes through `step`. The averager is then ready for the next round.
+    pub fn next_model(
+        &mut self,
+        group: &Group,
+        turnout: &Turnout,
+        shared: &Tensors,
+        step: impl FnOnce(&mut [f64]),
+    ) -> Result<Result<Tensors, Overflow>> {
         if !self.counters.is_empty() {
             group.all_reduce(&mut self.counters, Op::Sum)?;
         }
-        Ok(())
+        let (parameters, mut robust_changes) = (self.parameters, Vec::new());
+        let changes = if self.aggregate == Aggregate::Mean {
+            self.mean(group, turnout.weight as f64)?
+        } else {
+            let held = std::mem::take(&mut self.held);
+            robust_changes.resize(self.floats, 0.0);
+            robust::combine(group, self.aggregate, &held, &turnout.counts, &mut robust_changes)?;
+            robust_changes.as_mut_slice()
+        };
+        step(&mut changes[..parameters]);
+
+        let mut model = shared.clone();
+        let applied = changes::apply(&mut model, changes);
+        self.sums.fill(0);
+        let mut counters = self.counters.iter_mut().map(std::mem::take);
+        model.values_mut().for_each(|values| values.divide_integers(&mut counters, turnout.weight));
+        Ok(applied.map(|()| model))
     }
 
-    fn mean(&mut self, group: &Group, total: f64) -> Result<()> {
+    /// The mean update over all ranks, which takes the place of the sums.
+    fn mean(&mut self, group: &Group, total: f64) -> Result<&mut [f64]> {
         // Buffers always travel exactly: an error as large as a small variance could negate it.
         let lossy = if self.wire.is_exact() { 0 } else { self.parameters };
         if lossy < self.sums.len() {
             group.all_reduce(&mut self.sums[lossy..], Op::Sum)?;
         }
-        fixed_point::drain(&mut self.sums, total, &mut self.changes);
-        self.wire.sum(group, &mut self.changes[..lossy])
-    }
-
-    /// The model that follows `shared`, once the updates are combined. The error names a tensor
-    /// that the strategy's step overflows.
-    pub fn next_model(
-        &mut self,
-        shared: &Tensors,
-        strategy: &dyn Strategy,
-        memory: &mut Vec<f64>,
-        total: u64,
-    ) -> Result<Tensors, String> {
-        strategy.step(&mut self.changes[..self.parameters], memory);
-        let mut model = shared.clone();
-        let mut counters = self.counters.iter_mut().map(std::mem::take);
-        model.values_mut().for_each(|values| values.divide_integers(&mut counters, total));
-        changes::apply(&mut model, &self.changes)?;
-        Ok(model)
+        let changes = fixed_point::divide_in_place(&mut self.sums, total);
+        self.wire.sum(group, &mut changes[..lossy])?;
+        Ok(changes)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::{Error, Group, Op, Result};
 /// same at another world size, with another grouping, or across a regroup or a resume.
 ///
 /// Parses from, and prints as, `exact`, `f32`, `bf16` and `int8`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Wire {
     /// Fixed point, 16 bytes a value.
