@@ -5,6 +5,7 @@
 //! digest of all tensors.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -17,7 +18,7 @@ use super::{Fault, State, Tensors};
 use crate::{Error, Result};
 
 const FORMAT: &str = "noderun-checkpoint";
-const VERSION: &str = "1";
+const VERSION: u32 = 1;
 
 impl State {
     /// Writes `checkpoint-ROUND.safetensors` into `folder`, which is made if need be, and then
@@ -25,6 +26,10 @@ impl State {
     ///
     /// A crash leaves a whole checkpoint. Later ones are never touched, so a rank that wakes after
     /// the job went on without it does no harm; for the same reason, each run needs its own folder.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`], with the file that could not be written or removed.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (folder, round) = (folder.as_ref(), self.rounds().len());
         let path = folder.join(format!("checkpoint-{round:06}.safetensors"));
@@ -43,7 +48,8 @@ impl State {
     ///
     /// # Errors
     ///
-    /// [`Fault::Checkpoint`] if it is damaged or from a later version.
+    /// [`Fault::Checkpoint`] if it is damaged or in a later format, and [`Error::Io`] if it cannot
+    /// be read.
     pub fn load(folder: impl AsRef<Path>) -> Result<Option<Self>> {
         let mut vanished = None;
         while let Some((_, path)) = checkpoints(folder.as_ref())?.pop_last() {
@@ -71,47 +77,64 @@ impl State {
             .chain([("record".to_owned(), &record), ("strategy".to_owned(), &memory)])
             .collect();
         let entries = entries.iter().map(|(name, &tensor)| (name.as_str(), tensor));
-        let metadata =
-            [("format", FORMAT), ("version", VERSION), ("sha256", &sha256(entries.clone()))]
-                .map(|(key, value)| (key.to_owned(), value.to_owned()));
+        let metadata = [
+            ("format", FORMAT.to_owned()),
+            ("version", VERSION.to_string()),
+            ("sha256", sha256(entries.clone())),
+        ];
+        let metadata = metadata.map(|(key, value)| (key.to_owned(), value));
         tensor_file::encode(entries, Metadata::from(metadata))
     }
 
     /// The error says what is wrong with the bytes.
     pub(super) fn decode(bytes: &[u8]) -> Result<Self, String> {
-        let damaged = |what: &str| format!("{what}; restore it from a copy, or start a new run");
-        let (entries, metadata) = tensor_file::decode(bytes).map_err(|what| damaged(&what))?;
-        let field = |key| metadata.get(key).map_or("none", String::as_str);
-        if field("format") != FORMAT {
-            return Err("it holds tensors, but is no checkpoint of a run".to_owned());
-        }
-        if field("version") != VERSION {
-            return Err(format!(
-                "it has format version {}, and this noderun reads version {VERSION}; upgrade it",
-                field("version")
-            ));
-        }
-        if field("sha256") != entries.sha256() {
+        // The version comes first, since a later one may hold tensors that this one cannot read.
+        let metadata = tensor_file::decode_metadata(bytes).map_err(damaged)?;
+        check_format(&metadata)?;
+        let entries = tensor_file::decode(bytes).map_err(damaged)?;
+        if metadata.get("sha256") != Some(&entries.sha256()) {
             return Err(damaged("it is damaged (its contents do not match their checksum)"));
         }
 
         let (mut model, mut memory, mut record) = (Tensors::new(), Vec::new(), Vec::new());
-        for (name, Tensor { shape, values, .. }) in entries.by_name {
-            match (name.split_once('.'), values) {
+        for (entry, Tensor { shape, values, .. }) in entries.by_name {
+            match (model_entry(&entry), values) {
                 (Some((kind, name)), values) => {
-                    let is_buffer = kind == Kind::Buffer.name();
-                    let kind = if is_buffer { Kind::Buffer } else { Kind::Parameter };
                     model.insert(name.to_owned(), Tensor { kind, shape, values });
                 }
-                (None, Values::F64(values)) if name == "strategy" => memory = values,
-                (None, Values::U8(json)) if name == "record" => record = json,
-                (None, _) => return Err(damaged(&format!("it has an unknown entry `{name}`"))),
+                (None, Values::F64(values)) if entry == "strategy" => memory = values,
+                (None, Values::U8(json)) if entry == "record" => record = json,
+                (None, _) => return Err(damaged(format!("it has an unknown entry `{entry}`"))),
             }
         }
         let record = serde_json::from_slice(&record)
-            .map_err(|error| damaged(&format!("its record cannot be read ({error})")))?;
+            .map_err(|error| damaged(format!("its record cannot be read ({error})")))?;
         Ok(Self { model, memory, record })
     }
+}
+
+fn check_format(metadata: &Metadata) -> Result<(), String> {
+    if metadata.get("format").is_none_or(|format| format != FORMAT) {
+        return Err("it holds tensors, but is no checkpoint of a run".to_owned());
+    }
+    match metadata.get("version").and_then(|version| version.parse().ok()) {
+        Some(VERSION) => Ok(()),
+        Some(later) if later > VERSION => Err(format!(
+            "it has format version {later}, and this noderun reads version {VERSION}; \
+             resume it with a newer noderun"
+        )),
+        _ => Err(damaged("it is damaged (it has no valid format version)")),
+    }
+}
+
+/// The kind and the name of the model's tensor that `entry` holds, if it holds one.
+fn model_entry(entry: &str) -> Option<(Kind, &str)> {
+    let (prefix, name) = entry.split_once('.')?;
+    Some((Kind::ALL.into_iter().find(|kind| kind.name() == prefix)?, name))
+}
+
+fn damaged(problem: impl Display) -> String {
+    format!("{problem}; restore it from a copy, or start a new run")
 }
 
 /// The checkpoints in `folder`, by round.

@@ -1,7 +1,7 @@
 //! Who the clients are, where they can be trained, and how fast they pretend to be.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use super::Fault;
 use super::fault::require;
@@ -14,12 +14,28 @@ pub(super) const MAX_CLIENTS: usize = 1 << 20;
 ///
 /// Selection and seeds go by that number, so silos give the same model as simulated clients with
 /// the same data.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use noderun::federated::{Clients, Metrics, Rounds};
+///
+/// let trained = noderun::local(2, |node| {
+///     let clients = Clients::silos(2, [node.rank()]).named(["north", "south"]);
+///     let mut ids = Vec::new();
+///     Rounds::new(clients).rounds(1).run(&node, &mut [0.0_f32], |_, task| {
+///         ids.push(task.id.to_owned());
+///         Ok(Metrics::new(1))
+///     })?;
+///     Ok(ids)
+/// })?;
+/// assert_eq!(trained, [["north"], ["south"]]);
+/// # Ok::<(), noderun::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Clients {
     pub(super) count: usize,
     pub(super) ids: Option<Vec<String>>,
     /// The clients whose data this rank has, if they are silos.
-    pub(super) held: Option<Vec<usize>>,
+    pub(super) held: Option<BTreeSet<usize>>,
 }
 
 impl Clients {

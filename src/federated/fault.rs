@@ -1,4 +1,6 @@
 //! What can be wrong with a model, a client, a setting or a checkpoint.
+//!
+//! A checkpoint can hold a [`Fault::BadNumber`] as JSON, so its names never change.
 
 use std::path::PathBuf;
 
@@ -11,6 +13,19 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 ///
 /// A fault in a collective call or a round comes back as the same value on every rank, and leaves
 /// the job usable. Ranks are those of the job, as in [`Node::rank`](crate::Node::rank).
+///
+/// ```
+/// use noderun::federated::Fault;
+/// use noderun::{Error, Node};
+///
+/// match Node::from_env()?.world().average_model(&mut [f32::NAN], 1.0) {
+///     Err(Error::Federated(Fault::BadNumber { rank, tensor, .. })) => {
+///         assert_eq!((rank, tensor.as_str()), (0, "weights"));
+///     }
+///     other => panic!("{other:?}"),
+/// }
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, thiserror::Error)]
 #[non_exhaustive]
 pub enum Fault {

@@ -34,6 +34,10 @@ use super::{BoxError, Fault, Scalar, Tensors};
 ///         Ok(())
 ///     }
 /// }
+///
+/// let layer = Layer { weight: Array2::eye(3), running_mean: Array1::zeros(3) };
+/// assert!(Tensors::of(&layer)?.names().eq(["running_mean", "weight"]));
+/// # Ok::<(), noderun::Error>(())
 /// ```
 pub trait Model {
     /// Adds every shared tensor to `tensors`, with the same names, types and shapes each time.
@@ -72,7 +76,12 @@ macro_rules! one_parameter {
     )*};
 }
 
-one_parameter!([S: DataMut<Elem = T>, D: Dimension] ArrayBase<S, D>, [] Vec<T>, [] [T]);
+one_parameter!(
+    [S: DataMut<Elem = T>, D: Dimension] ArrayBase<S, D>,
+    [const N: usize] [T; N],
+    [] [T],
+    [] Vec<T>
+);
 
 macro_rules! named_parameters {
     ($([$($generics:tt)*] $type:ty),*) => {$(

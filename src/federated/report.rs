@@ -1,4 +1,6 @@
 //! What happened in a round. Every rank holds the same report.
+//!
+//! Checkpoints hold these types as JSON, so a name here never changes and a new field needs a default.
 
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +36,7 @@ pub struct Round {
 }
 
 /// One rank's share of a round. The four times add up to [`Round::seconds`].
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RankReport {
     /// The rank in the job.

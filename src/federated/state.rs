@@ -12,6 +12,28 @@ use super::{Fault, Round, Tensors};
 /// A run after some number of rounds: all that is needed to go on with it.
 ///
 /// This is what a checkpoint holds, and what a rank that joins an elastic job is handed.
+///
+/// ```
+/// use noderun::federated::{Clients, Metrics, Rounds, State};
+///
+/// # let temporary = tempfile::tempdir().unwrap();
+/// # let folder = temporary.path();
+/// let node = noderun::Node::from_env()?;
+/// let run_until = |last_round| {
+///     Rounds::new(Clients::simulated(4))
+///         .rounds(last_round)
+///         .resume(State::load(folder)?)
+///         .on_round(|_, state| Ok(state.save(folder)?))
+///         .run(&node, &mut [0.0_f32], |model, _| {
+///             model[0] += 1.0;
+///             Ok(Metrics::new(1))
+///         })
+/// };
+/// run_until(2)?;
+/// let state = run_until(3)?; // trains round 3 only
+/// assert_eq!(state.model().values::<f32>("weights")?, [3.0]);
+/// # Ok::<(), noderun::Error>(())
+/// ```
 #[derive(Clone, PartialEq)]
 pub struct State {
     pub(super) model: Tensors,

@@ -12,10 +12,13 @@ use crate::Result;
 /// to the shared model.
 ///
 /// The `Debug` text identifies a strategy among ranks and in checkpoints, so it should show the
-/// name and every setting, as the derived one does.
+/// name and every setting, as the derived one does. A run resumes only under the same text.
+///
+/// A built-in strategy is set up from its default, as in `FedAdam::default().learning_rate(0.1)`.
+/// One of your own takes a few lines:
 ///
 /// ```
-/// use noderun::federated::Strategy;
+/// use noderun::federated::{Clients, Metrics, Rounds, Strategy};
 ///
 /// #[derive(Debug)]
 /// struct Clipped(f64);
@@ -25,9 +28,19 @@ use crate::Result;
 ///         update.iter_mut().for_each(|change| *change = change.clamp(-self.0, self.0));
 ///     }
 /// }
+///
+/// let (node, mut model) = (noderun::Node::from_env()?, [0.0_f32]);
+/// let rounds = Rounds::new(Clients::simulated(1)).rounds(2).strategy(Clipped(0.5));
+/// rounds.run(&node, &mut model, |model, _| {
+///     model[0] += 100.0;
+///     Ok(Metrics::new(1))
+/// })?;
+/// assert_eq!(model, [1.0]);
+/// # Ok::<(), noderun::Error>(())
 /// ```
 pub trait Strategy: Debug {
-    /// Refuses settings that make no sense.
+    /// Refuses settings that make no sense, for instance with
+    /// [`Error::invalid`](crate::Error::invalid). It is called before the first round.
     fn check(&self) -> Result<()> {
         Ok(())
     }
@@ -47,7 +60,8 @@ pub trait Strategy: Debug {
     ///
     /// `update` holds all floating-point parameters, in the order of their names, and no buffers.
     /// All that is to last between rounds belongs in `memory`, which starts empty and goes into
-    /// checkpoints. Every rank makes this call, and must get the same bits.
+    /// checkpoints. Every rank makes this call, and must get the same bits. A round in which no
+    /// client trained has no step.
     fn step(&self, update: &mut [f64], memory: &mut Vec<f64>) {
         let _ = (update, memory);
     }
@@ -88,6 +102,20 @@ pub enum Aggregate {
     },
 }
 
+/// Gives a strategy a method for each setting, since only this crate can write its literal.
+macro_rules! setters {
+    ($name:ident: $($setting:ident),*) => {
+        impl $name {$(
+            #[doc = concat!("Sets [`", stringify!($setting), "`](#structfield.", stringify!($setting), ").")]
+            #[must_use]
+            pub fn $setting(mut self, $setting: f64) -> Self {
+                self.$setting = $setting;
+                self
+            }
+        )*}
+    };
+}
+
 /// The weighted mean of the clients' models (McMahan et al., 2017).
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct FedAvg;
@@ -97,12 +125,15 @@ impl Strategy for FedAvg {}
 /// Momentum on the mean update Δ (Hsu et al., 2019): v ← momentum · v + Δ, and the model moves by
 /// learning_rate · v.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct FedAvgM {
     /// Above 0. The default is 1.
     pub learning_rate: f64,
     /// From 0 to below 1. The default is 0.9.
     pub momentum: f64,
 }
+
+setters!(FedAvgM: learning_rate, momentum);
 
 impl Default for FedAvgM {
     fn default() -> Self {
@@ -129,10 +160,13 @@ impl Strategy for FedAvgM {
 ///
 /// That term is the training code's to add: see [`Task::proximal_mu`](super::Task::proximal_mu).
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct FedProx {
     /// At least 0. The default is 0.01.
     pub mu: f64,
 }
+
+setters!(FedProx: mu);
 
 impl Default for FedProx {
     fn default() -> Self {
@@ -160,6 +194,7 @@ macro_rules! adaptive_strategy {
         /// learning_rate · m / (√v + tau). At first m is 0 and v is tau². There is no bias
         /// correction.
         #[derive(Clone, Copy, Debug, PartialEq)]
+        #[non_exhaustive]
         pub struct $name {
             /// Above 0. The default is 0.01.
             pub learning_rate: f64,
@@ -170,6 +205,8 @@ macro_rules! adaptive_strategy {
             /// Above 0; the smaller, the more adaptive. The default is 0.001.
             pub tau: f64,
         }
+
+        setters!($name: learning_rate, beta1, beta2, tau);
 
         impl Default for $name {
             fn default() -> Self {
@@ -234,10 +271,13 @@ impl Strategy for Median {
 
 /// The mean of each coordinate without its extremes (Yin et al., 2018).
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct TrimmedMean {
     /// The share of clients dropped at each end, from 0 to below 0.5. The default is 0.1.
     pub fraction: f64,
 }
+
+setters!(TrimmedMean: fraction);
 
 impl Default for TrimmedMean {
     fn default() -> Self {

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use noderun_actors::files;
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::{Dtype, SafeTensorError, SafeTensors, View};
 
 use super::scalar::Values;
 use super::tensors::{Kind, Tensor};
@@ -23,6 +23,10 @@ const BUFFERS: &str = "buffers";
 impl Tensors {
     /// Writes a safetensors file, which PyTorch and candle read. A crash leaves the old file or
     /// the new one.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`], or [`Fault::Tensor`] if a name was added twice.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.check_names()?;
         let buffers = self.iter().filter(|(_, tensor)| tensor.kind == Kind::Buffer);
@@ -33,11 +37,17 @@ impl Tensors {
     }
 
     /// Reads a safetensors file. In a file from another program, every tensor is a parameter.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`], or [`Fault::Checkpoint`] if the file is damaged or holds a type that is no
+    /// [`Scalar`](super::Scalar).
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let refuse = |problem| Fault::Checkpoint { path: path.to_owned(), problem };
         let bytes = fs::read(path).map_err(|error| Error::io(path, error))?;
-        let (mut tensors, metadata) = decode(&bytes).map_err(refuse)?;
+        let metadata = decode_metadata(&bytes).map_err(refuse)?;
+        let mut tensors = decode(&bytes).map_err(refuse)?;
         let buffers: BTreeSet<String> = (metadata.get(BUFFERS))
             .and_then(|names| serde_json::from_str(names).ok())
             .unwrap_or_default();
@@ -56,10 +66,8 @@ pub(super) fn encode<'a>(
 }
 
 /// Reads every tensor as a parameter. The error says what is wrong with the bytes.
-pub(super) fn decode(bytes: &[u8]) -> Result<(Tensors, Metadata), String> {
-    let damaged = |error| format!("it is damaged, or no safetensors file ({error})");
+pub(super) fn decode(bytes: &[u8]) -> Result<Tensors, String> {
     let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
-    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
     let mut tensors = Tensors::new();
     for (name, view) in file.iter() {
         let values = Values::from_bytes(view.dtype(), view.data()).ok_or_else(|| {
@@ -68,7 +76,17 @@ pub(super) fn decode(bytes: &[u8]) -> Result<(Tensors, Metadata), String> {
         let shape = view.shape().to_vec();
         tensors.insert(name.to_owned(), Tensor { kind: Kind::Parameter, shape, values });
     }
-    Ok((tensors, header.metadata().clone().unwrap_or_default()))
+    Ok(tensors)
+}
+
+/// The error says what is wrong with the bytes.
+pub(super) fn decode_metadata(bytes: &[u8]) -> Result<Metadata, String> {
+    let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
+    Ok(header.metadata().clone().unwrap_or_default())
+}
+
+fn damaged(error: SafeTensorError) -> String {
+    format!("it is damaged, or no safetensors file ({error})")
 }
 
 impl View for &Tensor {

@@ -1,7 +1,8 @@
 //! Storage sweeps: find the fastest way to read and write a drive, on any host of the job.
 //!
 //! A sweep runs on threads of the node that was asked, so that rank's program need do nothing but
-//! stay in the job.
+//! stay in the job. Plans and reports implement serde's traits so that ranks can exchange them;
+//! that form is no file format, and may gain fields.
 //!
 //! ```
 //! use noderun::iobench::{Plan, Setting};
@@ -10,7 +11,7 @@
 //! let node = noderun::Node::from_env()?;
 //! let mut plan = Plan::new(std::env::temp_dir());
 //! plan.settings = Setting::combinations(r#"{"block_size": ["64K", "256K"], "queue_depth": [4]}"#)?;
-//! plan.io_size = 4 << 20;
+//! plan.io_size = 1 << 20;
 //!
 //! let report = node.sweep(node.rank(), &plan)?.wait()?;
 //! let best = &report.ranking().places[0];
@@ -41,6 +42,7 @@ impl Node {
     /// Starts a storage sweep on the node of `rank`, which is a rank of the job and may be this one.
     ///
     /// # Errors
+    ///
     /// [`Error::Invalid`] if the plan passes a limit, does not suit that host's folder, or finds the
     /// node busy with another sweep. Nothing has been run then.
     pub fn sweep(&self, rank: usize, plan: &Plan) -> Result<Sweep<'_>> {
@@ -55,6 +57,7 @@ impl Node {
     /// rank only.
     ///
     /// # Errors
+    ///
     /// As for [`Node::sweep`]. If one host refuses, all are stopped.
     pub fn sweep_hosts(&self, plan: &Plan) -> Result<Vec<Sweep<'_>>> {
         let roster = self.system().joined().map_err(from_failure)?;
@@ -121,6 +124,7 @@ impl Sweep<'_> {
     /// Fetches new results without waiting for more, and says whether the sweep has ended.
     ///
     /// # Errors
+    ///
     /// [`Error::Io`] if a run failed or the drive fell silent; the runs before it are still in the
     /// report. [`Error::Lost`] or [`Error::Timeout`] if the node cannot be reached.
     pub fn poll(&mut self) -> Result<bool> {
@@ -142,6 +146,7 @@ impl Sweep<'_> {
     /// [`Plan::stall_timeout`].
     ///
     /// # Errors
+    ///
     /// As for [`poll`](Self::poll).
     pub fn wait(mut self) -> Result<Report> {
         while !self.poll()? {

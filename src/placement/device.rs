@@ -16,7 +16,7 @@ pub enum DeviceKind {
 }
 
 /// The accelerator that is a rank's own.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Device {
     /// Its family.
@@ -36,8 +36,8 @@ pub struct Device {
 ///
 /// # Errors
 ///
-/// [`Error::Invalid`] if the host has more ranks than devices. Every rank there gets it, provided
-/// that the launcher says how many they are.
+/// [`Error::Invalid`] if the host has no device, or more ranks than devices. Every rank there gets
+/// it, provided that the launcher says how many they are.
 pub fn device() -> Result<Device> {
     let survey = Survey::here();
     let local = LocalRank::read(&survey.variables).map_err(Error::invalid)?;

@@ -17,7 +17,24 @@ use crate::{Error, Result};
 const MAX_RECORD_BYTES: u64 = 256 << 20;
 const MAX_NODES: usize = 1 << 20;
 
-/// What one gather brought to rank 0.
+/// What one gather brought to rank 0. In a profile, a *node* is a host with all its ranks.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use noderun::profile::Profile;
+///
+/// # let folder = tempfile::tempdir().unwrap();
+/// let node = noderun::Node::from_env()?;
+/// let profiler = node.profiler();
+/// profiler.start();
+/// drop(profiler.phase("forward"));
+/// profiler.gather(Duration::from_secs(60)).save(&folder)?;
+///
+/// let profile = Profile::load(&folder)?;
+/// assert_eq!(profile.fused()[0].record.phases[0].name, "forward");
+/// # Ok::<(), noderun::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Profile {
@@ -84,6 +101,10 @@ impl Profile {
     }
 
     /// Writes `node_<i>.json` for each node, and `fused.json`, atomically and with mode 0600.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`], with the file that could not be written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
         std::fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
@@ -114,6 +135,10 @@ impl Profile {
     }
 
     /// Reads the `node_<i>.json` files in `folder`, as [`Profile::load_files`] does.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Profile::load_files`].
     pub fn load(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
         let entries = std::fs::read_dir(folder).and_then(Iterator::collect::<io::Result<Vec<_>>>);
@@ -135,6 +160,11 @@ impl Profile {
 
     /// Reads node records of at most 256 MiB each, and keeps those of the latest gather. The
     /// others are listed in `stale`, and nodes without a record in `missing`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Io`] if a file cannot be read. [`Error::Invalid`] if there is none, or one is
+    /// damaged or in a later format.
     pub fn load_files(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<Self> {
         let load = |path: &Path| Ok((path.to_owned(), read(path)?));
         let files =

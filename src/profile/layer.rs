@@ -44,7 +44,7 @@ thread_local! {
 ///     let _operator = tracing::info_span!("matmul", shape = "64x784").entered();
 /// }
 /// ```
-pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> {
+pub fn layer<S: Subscriber + for<'a> LookupSpan<'a>>() -> impl Layer<S> + Send + Sync {
     let interest = |site: &'static Metadata<'static>| {
         let is_wanted = site.is_span() && *site.level() <= Level::INFO;
         if is_wanted { Interest::sometimes() } else { Interest::never() }

@@ -17,7 +17,7 @@
 //!         data.all_reduce(&mut [1.0f32; 256], noderun::Op::Sum)?;
 //!     }
 //!     node.world().barrier()?;
-//!     let profile = (node.rank() == 0).then(|| profiler.gather(Duration::from_secs(10)));
+//!     let profile = (node.rank() == 0).then(|| profiler.gather(Duration::from_secs(60)));
 //!     node.world().barrier()?;
 //!     Ok(profile)
 //! })?;

@@ -70,7 +70,8 @@ impl Profiler {
     /// Adds a setting, such as the batch size, to this rank's record. Both texts are cut to 256 bytes.
     ///
     /// # Errors
-    /// If the record holds 128 settings already.
+    ///
+    /// [`Error::Invalid`] if the record holds 128 settings already.
     pub fn set_setting(&self, name: &str, value: impl Display) -> Result<()> {
         let added = self.station.recorder().set_setting(name, &value.to_string());
         added.then_some(()).ok_or_else(|| {
@@ -83,6 +84,7 @@ impl Profiler {
     /// The others make no call and go on working. One that has died, or is silent for its share of
     /// `timeout`, is named in [`Profile::missing`]. So is one that has finished, unless the job
     /// runs under `--profile`.
+    #[must_use]
     pub fn gather(&self, timeout: Duration) -> Profile {
         Profile::new(&self.station, self.station.gather(timeout.min(MAX_DURATION)))
     }

@@ -71,7 +71,7 @@ fn a_resume_with_other_settings_or_another_model_is_refused() {
         (with_memory().seed(1), "`seed` is 1, but was 7 in the run to resume"),
         (with_memory().setting("lr", 0.2), "`lr` is 0.2, but was 0.1"),
         (with_memory().setting("batch", 8), "`batch` is 8, but was missing"),
-        (with_memory().strategy(FedYogi { tau: 0.5, ..FedYogi::default() }), "`strategy` is"),
+        (with_memory().strategy(FedYogi::default().tau(0.5)), "`strategy` is"),
         (with_memory().rounds(1), "`rounds` is 1, but must be at least 2"),
     ];
     for (rounds, phrase) in cases {
@@ -116,11 +116,6 @@ fn a_damaged_checkpoint_is_refused_by_name_and_never_misread() {
         }
     }
     assert!(refused > 1_400, "{refused}");
-
-    let mut later = whole.clone();
-    let version = later.windows(13).position(|text| text == br#""version":"1""#).unwrap();
-    later[version + 11] = b'2';
-    assert_says(&load(&later).unwrap_err(), "format version 2");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use noderun::federated::{
 use noderun::{Node, Result};
 
 use crate::support::{DEADLINE, SECRET, free_port};
-use crate::toy::{self, Toy, on_all, result, run};
+use crate::toy::{self, Toy, on_all, patient, result, run};
 
 thread_local! {
     /// How many more steps this rank takes.
@@ -70,7 +70,7 @@ fn unless_dead<T>(node: Node, job: impl FnOnce(&Node) -> Result<T>) -> Result<Op
 }
 
 fn elastic<T: Send>(ranks: usize, job: impl Fn(&Node) -> Result<T> + Sync) -> Vec<T> {
-    let builder = Node::builder().min_world_size(2).timeout(DEADLINE).heartbeat_timeout(DEADLINE);
+    let builder = patient().min_world_size(2);
     builder.local(ranks, |node| unless_dead(node, &job)).unwrap().into_iter().flatten().collect()
 }
 
@@ -162,12 +162,13 @@ fn a_lost_silo_is_left_out_and_the_weights_are_rescaled() {
 fn a_restarted_rank_is_handed_the_state_between_rounds() {
     let (address, start) = (format!("127.0.0.1:{}", free_port()), Instant::now());
     let live = |rank, dies: bool| {
-        let builder = Node::builder().rank(rank).world_size(3).rendezvous(&address).secret(SECRET);
-        let node = builder.min_world_size(2).timeout(DEADLINE).heartbeat_timeout(DEADLINE).join();
+        let builder = patient().rank(rank).world_size(3).rendezvous(&address).secret(SECRET);
+        let node = builder.min_world_size(2).join();
         let state = unless_dead(node.unwrap(), |node| {
             let rounds = mortal(EVER).stop_when(|round| round.number >= 3 && round.world_size == 3);
             rounds.run(node, &mut Toy::default(), |toy, task| {
                 assert!(start.elapsed() < DEADLINE, "the rank never came back");
+                // Keeps down the number of rounds that pass while the rank is away.
                 std::thread::sleep(Duration::from_millis(2));
                 if dies && task.round >= 2 { die() } else { toy::train(toy, task) }
             })

@@ -121,7 +121,7 @@ fn errors_outside_training_reach_every_rank() {
         ),
         (|_| usual().on_finish(|_| Err("disk full".into())), "could not report the result"),
         (
-            |_| usual().strategy(FedAvgM { learning_rate: 1e60, momentum: 0.0 }),
+            |_| usual().strategy(FedAvgM::default().learning_rate(1e60).momentum(0.0)),
             "step in round 1 overflows tensor `coarse`",
         ),
     ]);
@@ -158,8 +158,8 @@ fn impossible_settings_are_refused_without_a_job() {
         (usual().evaluate(0, toy::evaluate), "`evaluation parts` is 0"),
         (usual().speeds(Speeds::Listed(vec![1.0])), "lists 1 speeds for 12 clients"),
         (usual().speeds(Speeds::Uniform { low: 0.0, high: 1.0 }), "`lowest speed` is 0"),
-        (usual().strategy(FedAdam { tau: 0.0, ..FedAdam::default() }), "`tau` is 0"),
-        (usual().strategy(TrimmedMean { fraction: 0.5 }), "below 0.5"),
+        (usual().strategy(FedAdam::default().tau(0.0)), "`tau` is 0"),
+        (usual().strategy(TrimmedMean::default().fraction(0.5)), "below 0.5"),
         (usual().strategy(Median).wire(Wire::Int8), "use exact with Median"),
     ];
     for (rounds, phrase) in cases {

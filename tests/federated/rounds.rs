@@ -11,7 +11,7 @@ use noderun::federated::{
 use noderun::ndarray::arr0;
 use noderun::{Node, Transport};
 
-use crate::toy::{self, MANY_BATCHES, Toy, noise, on_all, result, run, usual};
+use crate::toy::{self, MANY_BATCHES, Toy, noise, on_all, patient, result, run, usual};
 
 #[test]
 fn one_seed_gives_one_result_at_any_world_size_and_grouping() {
@@ -19,7 +19,7 @@ fn one_seed_gives_one_result_at_any_world_size_and_grouping() {
         || Box::new(FedAvg),
         || Box::new(FedAdam::default()),
         || Box::new(Median),
-        || Box::new(TrimmedMean { fraction: 0.2 }),
+        || Box::new(TrimmedMean::default().fraction(0.2)),
     ];
     let groupings = [Grouping::default(), Grouping::Random { key: 3 }, Grouping::Slowest];
     for strategy in strategies {
@@ -48,7 +48,7 @@ fn random_delays_and_the_transport_change_nothing() {
         node.finish()
     };
     for transport in [Transport::Auto, Transport::Quic] {
-        Node::builder().transport(transport).local(3, job).unwrap();
+        patient().transport(transport).local(3, job).unwrap();
     }
 }
 
@@ -57,7 +57,7 @@ fn silos_give_the_result_of_simulated_clients_and_keep_their_data() {
     let rounds = |clients| Rounds::new(clients).fraction(0.7).seed(1).dropout(0.1);
     let expected = run(2, |_| rounds(Clients::simulated(4)).evaluate_clients(toy::evaluate));
     let state = on_all(4, |node| {
-        let held = [&[2][..], &[], &[3, 0], &[1]][node.rank()];
+        let held = [&[2][..], &[], &[3, 0, 3], &[1]][node.rank()];
         rounds(Clients::silos(4, held.iter().copied()))
             .evaluate_clients(|toy, client| {
                 assert!(held.contains(&client));
@@ -103,6 +103,27 @@ fn an_infinite_constant_is_no_bad_update() {
         Ok(model)
     });
     assert_eq!(model.values::<f32>("mask").unwrap(), [0.0, f32::NEG_INFINITY]);
+}
+
+#[test]
+fn each_change_reaches_its_own_place_in_a_large_model() {
+    let model_of = |scale: f32| {
+        let ramp = |length| Vec::from_iter((0..length).map(|index| scale * index as f32));
+        let mut model = Tensors::new();
+        model.buffer("a", &ramp(1_500));
+        model.parameter("b", &ramp(2_049));
+        model.parameter("c", &ramp(3_000));
+        model
+    };
+    let model = on_all(2, |node| {
+        let mut model = model_of(0.0);
+        Rounds::new(Clients::simulated(3)).rounds(2).run(node, &mut model, |model, task| {
+            *model = model_of((task.round + task.client) as f32);
+            Ok(Metrics::new(1))
+        })?;
+        Ok(model)
+    });
+    assert_eq!(model, model_of(3.0));
 }
 
 #[test]

@@ -12,7 +12,7 @@ fn after(strategy: impl Strategy + Copy + Sync, updates: &[&[f64]]) -> f64 {
     on_all(2, |node| {
         let mut model = [0.0];
         let rounds = Rounds::new(Clients::simulated(updates[0].len())).rounds(updates.len());
-        rounds.strategy(strategy).run(node, &mut model[..], |model, task| {
+        rounds.strategy(strategy).run(node, &mut model, |model, task| {
             model[0] += updates[task.round - 1][task.client];
             Ok(Metrics::new(1 + task.client))
         })?;
@@ -28,14 +28,14 @@ fn assert_close(actual: f64, expected: f64) {
 #[test]
 fn momentum() {
     // The mean updates are (0 + 2·3) / 3 = 2 and then 4, so v is 2 and then 0.5·2 + 4 = 5.
-    let strategy = FedAvgM { learning_rate: 0.25, momentum: 0.5 };
+    let strategy = FedAvgM::default().learning_rate(0.25).momentum(0.5);
     assert_eq!(after(strategy, &[&[0.0, 3.0], &[4.0, 4.0]]), 0.25 * (2.0 + 5.0));
 }
 
 #[test]
 fn adam() {
     // v starts at 1. Δ = 3: m = 1.5, v = 0.75 + 9/4 = 3. Δ = -1: m = 0.25, v = 2.25 + 1/4 = 2.5.
-    let strategy = FedAdam { learning_rate: 2.0, beta1: 0.5, beta2: 0.75, tau: 1.0 };
+    let strategy = FedAdam::default().learning_rate(2.0).beta1(0.5).beta2(0.75).tau(1.0);
     let expected = 2.0 * 1.5 / (3_f64.sqrt() + 1.0) + 2.0 * 0.25 / (2.5_f64.sqrt() + 1.0);
     assert_close(after(strategy, &[&[3.0], &[-1.0]]), expected);
 }
@@ -44,7 +44,7 @@ fn adam() {
 fn yogi() {
     // v starts at 1. Δ = 1: m = 0.5, and Δ² = v leaves v alone. Δ = 4: m = 2.25, v = 1 + 16/2 = 9.
     // Δ = -2: m = 0.125, v = 9 - 4/2 = 7.
-    let strategy = FedYogi { learning_rate: 1.0, beta1: 0.5, beta2: 0.5, tau: 1.0 };
+    let strategy = FedYogi::default().learning_rate(1.0).beta1(0.5).beta2(0.5).tau(1.0);
     let expected = 0.5 / 2.0 + 2.25 / 4.0 + 0.125 / (7_f64.sqrt() + 1.0);
     assert_close(after(strategy, &[&[1.0], &[4.0], &[-2.0]]), expected);
 }
@@ -54,7 +54,8 @@ fn the_proximal_term_holds_a_client_near_the_shared_model() {
     // (w - 9)² / 2 + mu / 2 · (w - 3)² is least at (9 + 3 mu) / (1 + mu), which is 5 for mu = 2.
     let model = on_all(1, |node| {
         let mut model = vec![3.0];
-        let rounds = Rounds::new(Clients::simulated(1)).rounds(1).strategy(FedProx { mu: 2.0 });
+        let rounds =
+            Rounds::new(Clients::simulated(1)).rounds(1).strategy(FedProx::default().mu(2.0));
         rounds.run(node, &mut model, |w, task| {
             let shared = task.shared.values::<f64>("weights")?[0];
             (0..100).for_each(|_| w[0] -= 0.25 * (w[0] - 9.0 + task.proximal_mu * (w[0] - shared)));
@@ -71,9 +72,9 @@ fn robust_aggregates_ignore_wild_clients_and_weights() {
     assert_eq!(after(Median, &[&[2.0, 1e200, 1.0, 5.0]]), 3.5);
     assert_eq!(after(Median, &[&[7.0]]), 7.0);
     let updates = [-1e200, 9.0, 1.0, 1e200, 2.0];
-    assert_eq!(after(TrimmedMean { fraction: 0.2 }, &[&updates]), 4.0);
-    assert_eq!(after(TrimmedMean { fraction: 0.39 }, &[&updates]), 4.0);
-    assert_eq!(after(TrimmedMean { fraction: 0.4 }, &[&updates]), 2.0);
+    assert_eq!(after(TrimmedMean::default().fraction(0.2), &[&updates]), 4.0);
+    assert_eq!(after(TrimmedMean::default().fraction(0.39), &[&updates]), 4.0);
+    assert_eq!(after(TrimmedMean::default().fraction(0.4), &[&updates]), 2.0);
 }
 
 #[test]

@@ -5,7 +5,9 @@ use std::fmt::Debug;
 use noderun::federated::{BoxError, Clients, Fault, Metrics, Model, Rounds, State, Task, Tensors};
 use noderun::half::bf16;
 use noderun::ndarray::{Array0, Array2, arr0};
-use noderun::{Error, Node, Result};
+use noderun::{Builder, Error, Node, Result};
+
+use crate::support::DEADLINE;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Toy {
@@ -90,12 +92,17 @@ pub fn run<'a>(ranks: usize, rounds: impl Fn(&Node) -> Rounds<'a, Toy> + Sync) -
     })
 }
 
+/// For jobs that neither hang nor take a rank on a loaded machine for a lost one.
+pub fn patient() -> Builder {
+    Node::builder().timeout(DEADLINE).heartbeat_timeout(DEADLINE)
+}
+
 /// The one value that `job` returns on every rank.
 pub fn on_all<T>(ranks: usize, job: impl Fn(&Node) -> Result<T> + Sync) -> T
 where
     T: Debug + PartialEq + Send,
 {
-    let mut values = noderun::local(ranks, |node| job(&node)).unwrap();
+    let mut values = patient().local(ranks, |node| job(&node)).unwrap();
     let last = values.pop().unwrap();
     values.iter().for_each(|value| assert_eq!(value, &last));
     last

@@ -42,6 +42,7 @@ pub enum SweepError {
     #[error("{0}")]
     Refused(String),
     /// A run failed, or was stopped.
+    #[doc(hidden)] // The library exports this type, but reports this case as its own `Error::Io`.
     #[error("{0}")]
     Failed(String),
 }

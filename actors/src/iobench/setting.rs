@@ -126,6 +126,7 @@ impl Setting {
 
     /// What the setting means, however its block size is spelled. It sorts as DeepSpeed's summary
     /// does.
+    #[doc(hidden)] // The library exports this type, and this order is no promise.
     pub fn key(&self) -> impl Ord + Copy + use<> {
         let Self { single_submit, overlap_events, threads, io_parallel, queue_depth, .. } = *self;
         (single_submit, !overlap_events, threads, io_parallel, queue_depth, self.block_size.bytes)

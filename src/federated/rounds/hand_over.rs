@@ -1,6 +1,7 @@
 //! How the ranks of a new membership come to hold one state. A job's start is the same case.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +19,7 @@ use crate::{Error, Group, Result};
 struct Greeting {
     settings: Settings,
     layout: LayoutDigest,
-    silos: Vec<usize>,
+    silos: BTreeSet<usize>,
     progress: Progress,
     reported: usize,
 }
@@ -101,11 +102,9 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         let mut holders = vec![None; clients.count];
         for (rank, greeting) in greetings.iter().enumerate() {
             for &client in &greeting.silos {
-                if let Some(other) = holders[client].replace(rank) {
-                    return refuse(
-                        client,
-                        &format!("ranks {} and {}", members[other], members[rank]),
-                    );
+                if let Some(other) = holders.get_mut(client).and_then(|slot| slot.replace(rank)) {
+                    let both = format!("ranks {} and {}", members[other], members[rank]);
+                    return refuse(client, &both);
                 }
             }
         }

@@ -38,7 +38,7 @@ pub struct Task<'a> {
 }
 
 /// How much each client counts in a mean.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Weighting {
     /// By its number of samples.
@@ -76,7 +76,7 @@ struct Hooks<'a, M: ?Sized> {
 ///     let mut estimate = vec![0.0_f64];
 ///     Rounds::new(Clients::simulated(data.len()))
 ///         .rounds(100)
-///         .strategy(FedAvgM { learning_rate: 1.0, momentum: 0.5 })
+///         .strategy(FedAvgM::default().momentum(0.5))
 ///         .on_round(|round, _| Ok(println!("{}: {:?}", round.number, round.training.get("error"))))
 ///         .run(&node, &mut estimate, |estimate, task| {
 ///             let samples = &data[task.client];
@@ -179,7 +179,8 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     /// Evaluates each new model on test data that every rank has, cut into `parts`. The ranks
     /// share the parts out, and `evaluate` gets the model and a part's number.
     ///
-    /// Keep `parts` independent of the world size, and the metrics will be too.
+    /// Keep `parts` independent of the world size, and the metrics will be too. A closure that
+    /// calls the model's methods must state its type, as in `|model: &mut Network, part|`.
     pub fn evaluate(
         mut self,
         parts: usize,
@@ -201,13 +202,15 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         self
     }
 
-    /// Evaluates only rounds whose number is a multiple of `rounds`, and the last one.
+    /// Evaluates only rounds whose number is a multiple of `rounds`, and the last one that
+    /// [`rounds`](Self::rounds) allows.
     pub fn evaluate_every(mut self, rounds: usize) -> Self {
         self.plan.evaluate_every = rounds;
         self
     }
 
-    /// Ends the run early, after a round for which `stop` is true on any rank.
+    /// Ends the run early, after a round for which `stop` is true on any rank. A resumed run asks
+    /// about its last round again.
     pub fn stop_when(mut self, stop: impl FnMut(&Round) -> bool + 'a) -> Self {
         self.hooks.stop = Box::new(stop);
         self
@@ -243,6 +246,10 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
 
     /// Checks the settings, and compares them with those of a resumed run. [`run`](Self::run)
     /// does so too; this needs no job.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Setting`](super::Fault::Setting), which names the first that is wrong.
     pub fn check(&self) -> Result<()> {
         Ok(self.plan.check(self.resumed.as_ref())?)
     }
@@ -258,7 +265,8 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     ///
     /// An error from any closure, a bad number in an update, a total weight of 0, or settings or
     /// models that differ, come back on every rank as the same [`Fault`](super::Fault).
-    /// [`Error::Regroup`](crate::Error::Regroup) never does.
+    /// Otherwise it fails as any collective call can, but never with
+    /// [`Error::Regroup`](crate::Error::Regroup).
     pub fn run(
         self,
         node: &Node,

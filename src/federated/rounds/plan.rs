@@ -1,7 +1,6 @@
 //! A run's settings, and all that follows from them without communication.
 
 use std::collections::BTreeMap;
-use std::fmt::Debug;
 
 use sha2::{Digest, Sha256};
 
@@ -115,16 +114,24 @@ impl Plan<'_> {
         require("rounds", self.rounds as f64, self.rounds >= done, &range)
     }
 
-    /// The settings that a resumed run must share with the original.
+    /// The settings that a resumed run must share with the original. Checkpoints hold these texts,
+    /// so none may change.
     fn lasting_settings(&self) -> Settings {
         let speeds = match &self.speeds {
             None => "measured".to_owned(),
-            Some(Speeds::Listed(speeds)) => summary(speeds),
+            Some(Speeds::Listed(speeds)) => {
+                summary(speeds.iter().map(|speed| format!("{speed:?}")))
+            }
             Some(distribution) => format!("{distribution:?}"),
+        };
+        // As JSON, since what `Debug` escapes depends on the compiler's version of Unicode.
+        let ids = match &self.clients.ids {
+            None => "numbers".to_owned(),
+            Some(ids) => summary(ids.iter().map(|id| serde_json::json!(id).to_string())),
         };
         let library = [
             ("clients", self.clients.count.to_string()),
-            ("client ids", self.clients.ids.as_deref().map_or("numbers".to_owned(), summary)),
+            ("client ids", ids),
             ("fraction", self.fraction.to_string()),
             ("seed", self.seed.to_string()),
             ("strategy", format!("{:?}", self.strategy)),
@@ -221,7 +228,7 @@ impl Plan<'_> {
     pub fn evaluation_share(&self, round: usize, seating: &Seating) -> Option<Vec<usize>> {
         let is_due = round.is_multiple_of(self.evaluate_every) || round == self.rounds;
         let count = match (self.evaluated.filter(|_| is_due)?, &self.clients.held) {
-            (Evaluated::Clients, Some(held)) => return Some(held.clone()),
+            (Evaluated::Clients, Some(held)) => return Some(held.iter().copied().collect()),
             (Evaluated::Clients, None) => self.clients.count,
             (Evaluated::Parts(parts), _) => parts,
         };
@@ -230,6 +237,7 @@ impl Plan<'_> {
 }
 
 /// Stands for a list that is too long to show.
-fn summary<T: Debug>(list: &[T]) -> String {
-    format!("a list with digest {:.16x}", Sha256::digest(format!("{list:?}")))
+fn summary(items: impl Iterator<Item = String>) -> String {
+    let list = format!("[{}]", Vec::from_iter(items).join(", "));
+    format!("a list with digest {:.16x}", Sha256::digest(list))
 }

@@ -142,11 +142,8 @@ impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
         self.attempt(|this| {
             if let Some(round) = this.state.rounds().last().filter(|r| r.number > this.reported) {
                 (this.hooks.on_round)(round, &this.state).map_err(|error| {
-                    Fault::callback(
-                        this.node.rank(),
-                        format!("report round {}", round.number),
-                        &error,
-                    )
+                    let action = format!("report round {}", round.number);
+                    Fault::callback(this.node.rank(), action, &error)
                 })?;
                 this.reported = round.number;
             }

@@ -89,7 +89,7 @@ impl Options {
         macro_rules! set_up {
             ($Strategy:ident { $($field:ident: $option:literal),* }) => {{
                 let default = $Strategy::default();
-                Box::new($Strategy { $($field: take($option, default.$field)),* })
+                Box::new(default$(.$field(take($option, default.$field)))*)
             }};
         }
         let strategy: Box<dyn Strategy> = match self.strategy {
