@@ -7,6 +7,7 @@ mod averaging;
 mod checkpoints;
 mod elastic;
 mod faults;
+mod formats;
 mod grouping;
 mod rounds;
 mod strategies;
