@@ -4,6 +4,9 @@
 //! name in any file system, so a crash leaves nothing behind and the size of `/dev/shm` is moot.
 
 mod handoff;
+mod memory;
+#[cfg(test)]
+mod model;
 mod ring;
 mod segment;
 

@@ -4,80 +4,42 @@
 //! first few bytes, so a small message costs one cache miss. The rest of a record lies in a ring of
 //! bulk bytes, where the reader uses it in place.
 //!
-//! Three orderings carry the protocol:
+//! These orderings carry the protocol, and the `model` tests check each:
 //! - a stamp is stored with `Release` and loaded with `Acquire`, which publishes its record;
 //! - so is the count of records consumed, which hands their memory back;
+//! - so is the closed flag, so that a reader that sees it has seen the last record;
 //! - a sleeper sets its flag and looks again, a waker makes its change and looks at the flag, and
 //!   each has a `SeqCst` fence in between. So at least one of the two sees the other. A writer puts
 //!   its fence off until it flushes, which it does before it sleeps or ends a call.
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::Ordering;
 
+use super::memory::{INLINE_BYTES, LINE_BYTES, Lone, Memory, Word};
 use crate::link::closed;
 
-const LINE_BYTES: usize = 64;
-const INLINE_WORDS: usize = 7;
-const INLINE_BYTES: usize = 8 * INLINE_WORDS;
 /// The reader starts on a record while the writer fills the next, so smaller ones overlap better;
 /// but each costs a cache miss and a fence.
 const MAX_RECORD_BYTES: usize = 32 << 10;
 
-/// A word with a pair of cache lines to itself, since CPUs fetch lines in pairs.
-#[derive(Default)]
-#[repr(C, align(128))]
-struct Lone(AtomicU64);
-
-#[derive(Default)]
-#[repr(C)]
-pub(super) struct Control {
-    consumed: Lone,
-    reader_asleep: Lone,
-    writer_asleep: Lone,
-    closed: Lone,
-}
-
-#[derive(Default)]
-#[repr(C, align(128))]
-pub(super) struct Cell {
-    /// The record's number from 1 (32 bits), its inline length (8) and its bulk length (24).
-    stamp: AtomicU64,
-    inline: [AtomicU64; INLINE_WORDS],
-}
-
-/// The memory of one ring. Both counts are powers of two.
-pub(super) trait Memory {
-    fn control(&self) -> &Control;
-    fn cells(&self) -> &[Cell];
-    fn bulk_bytes(&self) -> usize;
-    /// Copies into bulk memory that the reader has handed back.
-    fn fill(&mut self, at: usize, bytes: &[u8]);
-    /// Bulk memory that the writer has published.
-    fn view(&self, range: Range<usize>) -> &[u8];
-
-    fn cell(&self, record: u64) -> &Cell {
-        &self.cells()[record as usize & (self.cells().len() - 1)]
-    }
-
-    fn offset(&self, position: u64) -> usize {
-        position as usize & (self.bulk_bytes() - 1)
-    }
-
-    fn is_closed(&self) -> bool {
-        self.control().closed.0.load(Ordering::Acquire) != 0
-    }
-}
-
-fn wake_if_asleep(flag: &Lone, ring: impl FnOnce()) {
+fn wake_if_asleep(flag: &Lone<impl Word>, ring: impl FnOnce()) {
     if flag.0.load(Ordering::Relaxed) != 0 && flag.0.swap(0, Ordering::Relaxed) != 0 {
         ring();
     }
 }
 
-fn announce_sleep(flag: &Lone) {
+fn announce_sleep<W: Word>(flag: &Lone<W>) {
     flag.0.store(1, Ordering::Relaxed);
-    fence(Ordering::SeqCst);
+    W::fence(Ordering::SeqCst);
+}
+
+fn close(memory: &impl Memory) {
+    memory.control().closed.0.store(1, Ordering::Release);
+}
+
+fn is_closed(memory: &impl Memory) -> bool {
+    memory.control().closed.0.load(Ordering::Acquire) != 0
 }
 
 pub(super) struct Writer<M> {
@@ -128,7 +90,7 @@ impl<M: Memory> Writer<M> {
         self.stuck = room.is_none_or(|room| room == 0 && !inline);
         if self.stuck {
             self.publish(ring);
-            return if self.memory.is_closed() { Err(closed()) } else { Ok(0) };
+            return if is_closed(&self.memory) { Err(closed()) } else { Ok(0) };
         }
         if inline {
             self.inline[self.inline_len..][..bytes.len()].copy_from_slice(bytes);
@@ -199,7 +161,7 @@ impl<M: Memory> Writer<M> {
             return false;
         }
         if std::mem::take(&mut self.owes_fence) {
-            fence(Ordering::SeqCst);
+            M::Word::fence(Ordering::SeqCst);
             wake_if_asleep(&self.memory.control().reader_asleep, ring);
             // Takes the next cell's cache line now, while the caller waits for its peer anyway.
             if self.published - self.consumed < self.starts.len() as u64 {
@@ -213,14 +175,14 @@ impl<M: Memory> Writer<M> {
     pub fn may_sleep(&self) -> bool {
         !self.stuck || {
             announce_sleep(&self.memory.control().writer_asleep);
-            self.load_consumed() == self.consumed && !self.memory.is_closed()
+            self.load_consumed() == self.consumed && !is_closed(&self.memory)
         }
     }
 
     /// The caller rings afterwards, whether or not the reader sleeps.
     pub fn close(&mut self) {
         self.publish(|| ());
-        self.memory.control().closed.0.store(1, Ordering::Release);
+        close(&self.memory);
     }
 }
 
@@ -254,7 +216,7 @@ impl<M: Memory> Reader<M> {
     pub fn peek(&mut self) -> io::Result<&[u8]> {
         if self.inline_left.is_empty() && self.bulk_left.is_empty() {
             // In this order: whatever was published before the close is then seen.
-            let was_closed = self.memory.is_closed();
+            let was_closed = is_closed(&self.memory);
             let stamp = self.next_stamp();
             self.starved = stamp.is_none();
             match stamp {
@@ -301,7 +263,7 @@ impl<M: Memory> Reader<M> {
             self.consumed += 1;
             let control = self.memory.control();
             control.consumed.0.store(self.consumed, Ordering::Release);
-            fence(Ordering::SeqCst);
+            M::Word::fence(Ordering::SeqCst);
             wake_if_asleep(&control.writer_asleep, ring);
         }
     }
@@ -310,12 +272,12 @@ impl<M: Memory> Reader<M> {
     pub fn may_sleep(&self) -> bool {
         !self.starved || {
             announce_sleep(&self.memory.control().reader_asleep);
-            self.next_stamp().is_none() && !self.memory.is_closed()
+            self.next_stamp().is_none() && !is_closed(&self.memory)
         }
     }
 
     /// The caller rings afterwards, whether or not the writer sleeps.
     pub fn close(&mut self) {
-        self.memory.control().closed.0.store(1, Ordering::Release);
+        close(&self.memory);
     }
 }

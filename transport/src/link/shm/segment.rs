@@ -5,12 +5,13 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::ring::{Cell, Control, Memory};
+use super::memory::{Cell, Control, Memory};
 use super::{LARGEST_RING, SMALLEST_RING};
 
 const CELLS: usize = 64;
@@ -22,8 +23,8 @@ const SEALS: SealFlag =
 /// Nothing but atomics, so any bit pattern is valid and both processes may share a reference.
 #[repr(C)]
 struct Head {
-    control: Control,
-    cells: [Cell; CELLS],
+    control: Control<AtomicU64>,
+    cells: [Cell<AtomicU64>; CELLS],
 }
 
 /// Two halves, each a [`Head`] and then `ring_bytes` of bulk memory.
@@ -66,6 +67,7 @@ impl Segment {
     }
 }
 
+/// The memory of one ring. Its owner is either the ring's writer or its reader, never both.
 pub(super) struct Half {
     map: Arc<MmapRaw>,
     start: usize,
@@ -75,7 +77,8 @@ pub(super) struct Half {
 impl Half {
     fn head(&self) -> &Head {
         // SAFETY: `Segment::open` checked that the sealed file holds both halves, and `self.map`
-        // keeps it mapped. `start` is a multiple of 4096, which aligns a `Head`.
+        // keeps it mapped. `start` is a multiple of 4096, which aligns a `Head`, and both processes
+        // use a `Head` only through its atomics.
         unsafe { &*self.map.as_ptr().add(self.start).cast() }
     }
 
@@ -86,11 +89,13 @@ impl Half {
 }
 
 impl Memory for Half {
-    fn control(&self) -> &Control {
+    type Word = AtomicU64;
+
+    fn control(&self) -> &Control<AtomicU64> {
         &self.head().control
     }
 
-    fn cells(&self) -> &[Cell] {
+    fn cells(&self) -> &[Cell<AtomicU64>] {
         &self.head().cells
     }
 
@@ -105,7 +110,7 @@ impl Memory for Half {
         unsafe { target.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) }
     }
 
-    fn view(&self, range: Range<usize>) -> &[u8] {
+    fn view(&mut self, range: Range<usize>) -> &[u8] {
         // SAFETY: `bulk` checked the bounds. The ring views only published bytes, which the writer
         // leaves alone until they are consumed; that takes `&mut`, so this borrow has ended.
         unsafe { std::slice::from_raw_parts(self.bulk(&range), range.len()) }

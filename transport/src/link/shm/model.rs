@@ -1,0 +1,339 @@
+//! Runs the ring and the doorbell under loom, which tries the interleavings of two threads and the
+//! stale values that each ordering allows. A lost wake-up shows as a deadlock, and a byte that is
+//! used out of turn as a data race or a wrong byte.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::panic::{Location, catch_unwind};
+use std::rc::Rc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use loom::sync::{Mutex, atomic};
+use loom::thread::{self, Thread};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::memory::{Cell, Control, LINE_BYTES, Memory, Word};
+use super::ring::{Reader, Writer};
+use crate::doorbell::Doorbell;
+
+/// So small a ring wraps around within three records.
+const CELLS: usize = 2;
+const LINES: usize = 2;
+/// How often a thread is interrupted in one run. `LOOM_MAX_PREEMPTIONS` overrides it.
+const PREEMPTIONS: usize = 2;
+
+type Site = &'static Location<'static>;
+
+thread_local! {
+    /// The places that have asked for more than `Relaxed`. loom's threads share one real thread.
+    static ORDERED: RefCell<BTreeSet<Site>> = RefCell::default();
+    /// The place that gets less than it asks for.
+    static WEAKENED: RefCell<Option<Site>> = RefCell::default();
+}
+
+#[track_caller]
+fn granted(asked: Ordering, weaker: Ordering) -> Ordering {
+    let site = Location::caller();
+    if asked != Ordering::Relaxed {
+        ORDERED.with_borrow_mut(|sites| sites.insert(site));
+    }
+    if WEAKENED.with_borrow(|weakened| *weakened == Some(site)) { weaker } else { asked }
+}
+
+impl Word for atomic::AtomicU64 {
+    #[track_caller]
+    fn load(&self, order: Ordering) -> u64 {
+        self.load(granted(order, Ordering::Relaxed))
+    }
+
+    /// A swap, since loom does not order a plain store after another thread's swap of the value
+    /// before it, as the memory model does, and would report wake-ups that cannot be lost.
+    #[track_caller]
+    fn store(&self, value: u64, order: Ordering) {
+        self.swap(value, granted(order, Ordering::Relaxed));
+    }
+
+    #[track_caller]
+    fn swap(&self, value: u64, order: Ordering) -> u64 {
+        self.swap(value, granted(order, Ordering::Relaxed))
+    }
+
+    #[track_caller]
+    fn fence(order: Ordering) {
+        atomic::fence(granted(order, Ordering::AcqRel));
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    control: Control<atomic::AtomicU64>,
+    cells: [Cell<atomic::AtomicU64>; CELLS],
+    lines: [loom::cell::Cell<Vec<u8>>; LINES],
+}
+
+#[derive(Clone, Default)]
+struct Checked {
+    shared: Rc<Shared>,
+    viewed: Vec<u8>,
+}
+
+impl Checked {
+    /// Uses the rest of a line. loom objects unless the other end's last use came before.
+    fn touch<T>(&self, at: usize, action: impl FnOnce(&mut [u8]) -> T) -> T {
+        let line = &self.shared.lines[at / LINE_BYTES];
+        let mut bytes = line.take();
+        bytes.resize(LINE_BYTES, 0);
+        let outcome = action(&mut bytes[at % LINE_BYTES..]);
+        line.set(bytes);
+        outcome
+    }
+}
+
+impl Memory for Checked {
+    type Word = atomic::AtomicU64;
+
+    fn control(&self) -> &Control<Self::Word> {
+        &self.shared.control
+    }
+
+    fn cells(&self) -> &[Cell<Self::Word>] {
+        &self.shared.cells
+    }
+
+    fn bulk_bytes(&self) -> usize {
+        LINES * LINE_BYTES
+    }
+
+    fn fill(&mut self, mut at: usize, mut bytes: &[u8]) {
+        while !bytes.is_empty() {
+            at += self.touch(at, |line| io::Read::read(&mut bytes, line).unwrap());
+        }
+    }
+
+    fn view(&mut self, range: Range<usize>) -> &[u8] {
+        let mut viewed = Vec::new();
+        while viewed.len() < range.len() {
+            self.touch(range.start + viewed.len(), |line| viewed.extend_from_slice(line));
+        }
+        self.viewed = viewed;
+        &self.viewed[..range.len()]
+    }
+}
+
+/// A real doorbell, with loom's lock and scheduler in place of the kernel's.
+struct Bell {
+    real: Doorbell,
+    sleeper: Mutex<Option<Thread>>,
+}
+
+impl Bell {
+    fn new() -> Rc<Self> {
+        Rc::new(Self { real: Doorbell::new().unwrap(), sleeper: Mutex::new(None) })
+    }
+
+    fn ring(&self) {
+        let mut sleeper = self.sleeper.lock().unwrap();
+        self.real.ring();
+        sleeper.take().iter().for_each(Thread::unpark);
+    }
+
+    /// Holds no guard while it sleeps: dropping one after a model has failed aborts the process.
+    fn wait(&self) {
+        loop {
+            let mut sleeper = self.sleeper.lock().unwrap();
+            let mut bell = [PollFd::new(self.real.as_fd(), PollFlags::POLLIN)];
+            if poll(&mut bell, PollTimeout::ZERO) == Ok(1) {
+                return self.real.wait(Vec::new(), Duration::ZERO);
+            }
+            *sleeper = Some(thread::current());
+            drop(sleeper);
+            thread::park();
+        }
+    }
+}
+
+/// One end of a link, which it uses as a mesh does. Each way carries the bytes 1, 2, 3 and so on.
+struct End {
+    writer: Writer<Checked>,
+    reader: Reader<Checked>,
+    bell: Rc<Bell>,
+    peer_bell: Rc<Bell>,
+    written: u8,
+    read: u8,
+}
+
+impl End {
+    fn write(&mut self, count: u8) -> io::Result<()> {
+        let end = self.written + count;
+        while self.written < end {
+            let bytes: Vec<u8> = (self.written + 1..=end).collect();
+            match self.writer.write(&bytes, || self.peer_bell.ring())? {
+                0 => self.sleep(),
+                taken => self.written += taken as u8,
+            }
+        }
+        Ok(())
+    }
+
+    fn flush_once(&mut self) -> bool {
+        self.writer.flush(|| self.peer_bell.ring())
+    }
+
+    fn flush(&mut self) {
+        while !self.flush_once() {}
+    }
+
+    fn send(&mut self, count: u8) {
+        self.write(count).unwrap();
+        self.flush();
+    }
+
+    fn receive(&mut self, count: u8) -> io::Result<()> {
+        let end = self.read + count;
+        while self.read < end {
+            let arrived = self.reader.peek()?;
+            let count = arrived.len();
+            for &byte in arrived {
+                self.read += 1;
+                assert_eq!(byte, self.read);
+            }
+            self.reader.consume(count, || self.peer_bell.ring());
+            if count == 0 {
+                self.sleep();
+            }
+        }
+        Ok(())
+    }
+
+    fn sleep(&mut self) {
+        self.flush();
+        if self.reader.may_sleep() && self.writer.may_sleep() {
+            self.bell.wait();
+        }
+    }
+
+    fn close(&mut self) {
+        self.writer.close();
+        self.reader.close();
+        self.peer_bell.ring();
+    }
+}
+
+/// What the two ends do. Neither closes unless it says so: that would make up for a lost wake-up.
+type Model = [fn(&mut End); 2];
+
+fn check([first, second]: Model) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(PREEMPTIONS);
+    builder.check(move || {
+        let (rings, bells) = (<[Checked; 2]>::default(), [Bell::new(), Bell::new()]);
+        let [mut near, mut far] = [0, 1].map(|side| End {
+            writer: Writer::new(rings[side].clone()),
+            reader: Reader::new(rings[1 - side].clone()),
+            bell: bells[side].clone(),
+            peer_bell: bells[1 - side].clone(),
+            written: 0,
+            read: 0,
+        });
+        let other = thread::spawn(move || second(&mut far));
+        first(&mut near);
+        other.join().unwrap();
+    });
+}
+
+/// loom's search depends on which thread starts.
+fn check_both_ways([first, second]: Model) {
+    check([first, second]);
+    check([second, first]);
+}
+
+const ONE_RECORD: Model = [
+    |end| {
+        end.write(8).unwrap();
+        end.send(60);
+    },
+    |end| end.receive(68).unwrap(),
+];
+
+/// Each flush touches the next cell early, and the third record reuses the first one's.
+const CELLS_WRAP: Model = [|end| (0..3).for_each(|_| end.send(8)), |end| end.receive(24).unwrap()];
+
+const BULK_WRAPS: Model = [
+    |end| {
+        end.send(60);
+        end.send(124);
+    },
+    |end| end.receive(184).unwrap(),
+];
+
+/// A small all-reduce: each end looks for the answer between publishing and its fence.
+const EXCHANGE: Model = [|end| {
+    end.write(8).unwrap();
+    end.flush_once();
+    end.receive(8).unwrap();
+    end.flush();
+}; 2];
+
+const WRITER_CLOSES: Model = [
+    |end| {
+        end.write(8).unwrap();
+        end.close();
+    },
+    |end| {
+        end.receive(8).unwrap();
+        end.receive(1).unwrap_err();
+    },
+];
+
+const READER_CLOSES: Model = [|end| drop(end.write(200).unwrap_err()), End::close];
+
+#[test]
+fn a_record_arrives_whole_and_wakes_its_reader() {
+    check_both_ways(ONE_RECORD);
+}
+
+#[test]
+fn a_cell_is_reused_only_once_it_is_consumed() {
+    check_both_ways(CELLS_WRAP);
+}
+
+#[test]
+fn bulk_memory_is_reused_only_once_it_is_consumed() {
+    check_both_ways(BULK_WRAPS);
+}
+
+#[test]
+fn two_ends_that_put_off_their_fences_do_not_both_sleep() {
+    check(EXCHANGE);
+}
+
+#[test]
+fn what_was_written_before_a_close_is_read() {
+    check_both_ways(WRITER_CLOSES);
+}
+
+#[test]
+fn a_close_wakes_a_writer_that_waits_for_room() {
+    check_both_ways(READER_CLOSES);
+}
+
+/// Shows both that the models can fail and that the ring asks for no more than it needs.
+#[test]
+fn a_model_fails_if_any_one_ordering_is_weakened() {
+    /// The writer waits for room once.
+    const FULL: Model = [|end| end.send(190), |end| end.receive(190).unwrap()];
+    let models = [ONE_RECORD, WRITER_CLOSES, FULL];
+    models.into_iter().for_each(check_both_ways);
+    let sites = ORDERED.take();
+    assert!(sites.len() >= 9, "three pairs and three fences: {sites:?}");
+    for site in sites {
+        println!("weakening {site}");
+        WEAKENED.set(Some(site));
+        let fails = |&model| catch_unwind(|| check_both_ways(model)).is_err();
+        assert!(models.iter().any(fails), "no model needs the ordering at {site}");
+    }
+}
