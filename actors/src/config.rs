@@ -30,6 +30,8 @@ pub struct Config {
     /// Empty for a job on one host, which takes a free loopback port. A child is given its
     /// launcher's list.
     pub rendezvous: Vec<String>,
+    /// A TCP port that the launcher's program will listen on, and the node must leave free.
+    pub master_port: Option<u16>,
     /// The rest.
     pub settings: Settings,
 }
@@ -38,7 +40,7 @@ impl Config {
     /// A job on this host alone, with default settings.
     pub fn new(seat: Seat, secret: Secret) -> Self {
         let (job_name, rendezvous, settings) = Default::default();
-        Self { seat, secret, job_name, attempt: 0, rendezvous, settings }
+        Self { seat, secret, job_name, attempt: 0, rendezvous, master_port: None, settings }
     }
 }
 

@@ -83,7 +83,7 @@ pub enum Failure {
 pub enum Loss {
     /// No heartbeat came for this long.
     Silent(Duration),
-    /// Its port is closed.
+    /// Its process has ended, as its host's kernel tells.
     Vanished,
     /// The rest of the sentence.
     Other(String),

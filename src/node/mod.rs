@@ -136,7 +136,8 @@ impl Node {
         let system = self.system();
         let deadline = Instant::now() + system.settings().call_timeout();
         // Bytes for a lost rank are given up with its connection.
-        let is_delivered = system.fabric().deliver(deadline, || system.view().is_over);
+        let is_delivered =
+            system.fabric().is_none_or(|fabric| fabric.deliver(deadline, || system.view().is_over));
         let failure = system.view().failure;
         system.leave();
         self.job.alerts.raise();

@@ -13,8 +13,8 @@ use noderun_transport::link::memory::{Dice, Network};
 use super::trainer::Trainer;
 
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(800);
-/// How long a closed port takes to be noticed.
-const GONE_AFTER: Duration = Duration::from_millis(400);
+/// How long a killed neighbour takes to be noticed by its lifeline.
+const GONE_AFTER: Duration = Duration::from_millis(500);
 /// Passes that each rank's executor gets in one beat.
 const PASSES: usize = 3;
 

@@ -3,14 +3,12 @@
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use noderun::{Error, Group, Node, Op, Result};
 use tempfile::TempDir;
 
-use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun, signal};
+use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun};
 
 /// Set for ranks alone: the folder in which their test leaves word for them.
 const FOLDER: &str = "FAULTS_FOLDER";
@@ -151,20 +149,6 @@ pub fn with_a_timeout(test: impl Fn(Duration)) {
 pub fn await_status(member: &Running, text: &str) {
     let status = noderun(&format!("status {}", member.pid()));
     member.until(text, || status.clone().run().stdout.contains(text).then_some(()));
-}
-
-/// The processes on a test host, all of which its test started.
-pub fn processes_on(host: &Host) -> Vec<u32> {
-    let list = Command::new("ip").args(["netns", "pids", &host.namespace]).output().unwrap();
-    String::from_utf8_lossy(&list.stdout).lines().flat_map(str::parse).collect()
-}
-
-/// Kills them all. They are stopped first, so that none sees another die and says goodbye.
-pub fn kill_all_on(host: &Host) {
-    let processes = processes_on(host);
-    for step in [SIGSTOP, SIGKILL] {
-        processes.iter().for_each(|&pid| signal(pid, step));
-    }
 }
 
 /// Sums a large buffer over and over until released, and checks every sum.

@@ -113,7 +113,7 @@ fn garbage_sent_to_the_jobs_own_ports_disturbs_nothing() {
             // The kernel's tables skip or repeat lines while other sockets come and go.
             let (udp, tcp) = rank.until("its listeners", || {
                 let (udp, tcp) = (ports_of(rank.pid(), "udp"), ports_of(rank.pid(), "tcp"));
-                (udp.len() == 2 && tcp.len() == usize::from(transport != "quic"))
+                (udp.len() == 2 && tcp.len() == 1 + usize::from(transport != "quic"))
                     .then_some((udp, tcp))
             });
             for start in starts.iter().cycle().take(120) {

@@ -3,7 +3,7 @@
 use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 use noderun::Op;
 
-use crate::job::{Job, kill_all_on, now, say, train, working};
+use crate::job::{Job, now, say, train, working};
 use crate::support::{Hosts, Running, signal};
 
 /// Seconds from `start` until `count` ranks have said `text`.
@@ -48,7 +48,7 @@ fn a_loss() {
     type Fault = fn(&Hosts, &[Running]);
     let faults: [(&str, bool, Fault); 5] = [
         ("rank 0 killed", true, |_, all| signal(all[0].rank_pid(0), SIGKILL)),
-        ("host 0 killed", true, |hosts, _| kill_all_on(&hosts[0])),
+        ("host 0 killed", true, |hosts, _| hosts[0].kill_all()),
         ("rank 2 killed, no launchers", false, |_, all| all[2].signal(SIGKILL)),
         ("rank 2 frozen", true, |_, all| signal(all[2].rank_pid(2), SIGSTOP)),
         ("host 0 cut off", true, |hosts, _| hosts.cut(0)),

@@ -1,6 +1,7 @@
 //! Jobs on networks and hosts that are less than kind.
 
 mod far;
+mod lifelines;
 mod nat;
 mod pairs;
 #[path = "../serve/rank.rs"]

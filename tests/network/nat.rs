@@ -85,19 +85,19 @@ fn three_silos_train_the_model_of_one_machine_through_a_blackout_and_new_ports()
         sites.launchers(&format!("{patience} {fedavg}")).map(Cmd::spawn).collect();
     let rounds = || launchers[0].stdout().lines().count();
     let await_rounds = |count| launchers[0].until("a round", || (rounds() >= count).then_some(()));
+    let mappings = || Some(sites.mappings()).filter(|mappings| mappings.len() >= 3);
 
     await_rounds(1);
+    // Before the blackout, in which they lapse.
+    let before = eventually("mappings", DEADLINE, mappings);
     let blackout = sites.blackout();
-    let before = sites.mappings();
     sleep(silence());
     let done = rounds();
     assert!(done < 6, "the blackout came too late");
     drop(blackout);
     let mended = Instant::now();
-    let after = eventually("new mappings", DEADLINE, || {
-        Some(sites.mappings()).filter(|mappings| mappings.len() >= 3)
-    });
-    assert!(!before.is_empty() && after.iter().any(|new| !before.contains(new)), "{after:?}");
+    let after = eventually("new mappings", DEADLINE, mappings);
+    assert!(after.iter().any(|new| !before.contains(new)), "{after:?}");
     await_rounds(done + 1);
     println!("the next round ended {:.1?} after the blackout", mended.elapsed());
     sites.forget_mappings();
@@ -136,25 +136,14 @@ fn an_elastic_job_goes_on_without_a_site_and_stops_without_its_relay() {
 
 #[test]
 #[ignore = "needs root and python3"]
-fn a_router_that_starts_to_refuse_strangers_is_not_taken_for_a_death() {
+fn a_site_that_its_router_cannot_reach_for_a_moment_is_not_taken_for_dead() {
     let program = ["sh", "-c", "echo joined; until test -e go; do sleep 0.1; done"];
     let sites = Sites::up(1);
-    let router = &sites.routers()[0];
-    // The first refusal is lost, as any packet may be.
-    router.nft(
-        "table ip lossy {
-           chain out {
-             type filter hook output priority 0
-             icmp type destination-unreachable numgen inc mod 1000000 0 drop
-           }
-         }",
-    );
     let hub = member(sites.hub(), "serve scheduler --heartbeat-timeout 1m").spawn();
     let launchers = sites.launchers("--heartbeat-timeout 1m");
     let launchers: Vec<_> = launchers.map(|launcher| launcher.args(program).spawn()).collect();
     launchers[0].await_stdout("joined");
-    sleep(Duration::from_secs(2));
-    router.sh("ip link set lan down; sleep 1.5; ip link set lan up");
+    sites.routers()[0].sh("ip link set lan down; sleep 1.5; ip link set lan up");
     tell(&launchers[0], "go");
     all_succeed(launchers, hub);
 }

@@ -1,7 +1,6 @@
 //! Hosts with little or no shared memory, and what a crash leaves of it.
 
 use std::net::Ipv4Addr;
-use std::process::Command;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
@@ -15,7 +14,7 @@ fn with_mount(command: Cmd, mount: &str) -> Cmd {
     command.under(["unshare", "--mount", "sh", "-ec", &format!("mount {mount}; exec \"$@\""), "sh"])
 }
 
-fn has_segments(pid: &str) -> bool {
+fn has_segments(pid: u32) -> bool {
     let maps = std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap_or_default();
     maps.contains("memfd:noderun")
 }
@@ -26,7 +25,9 @@ fn eight_ranks_share_memory_whatever_dev_shm_is() {
     let program = rank::program(|node| {
         let (world, mut values) = (node.world(), vec![1u8; 256 << 20]);
         world.all_reduce(&mut values, noderun::Op::Sum)?;
-        assert!(values.chunks(4096).all(|chunk| chunk == [8; 4096]) && has_segments("self"));
+        assert!(
+            values.chunks(4096).all(|chunk| chunk == [8; 4096]) && has_segments(std::process::id())
+        );
         Ok(())
     });
     for options in ["size=1m", "ro"] {
@@ -55,22 +56,16 @@ fn a_hundred_jobs_killed_at_any_moment_leave_nothing() {
         let job = job.env("TMPDIR", files.path()).env("XDG_RUNTIME_DIR", files.path());
         with_mount(job, &format!("--bind {} /dev/shm", files.path().display())).on(&host).spawn()
     };
-    let processes = || {
-        let listed = Command::new("ip").args(["netns", "pids", &host.namespace]).output().unwrap();
-        String::from_utf8(listed.stdout).unwrap().lines().map(String::from).collect::<Vec<_>>()
-    };
     let kill_all = || {
-        let left = processes();
-        left.iter().for_each(|pid| signal(pid.parse().unwrap(), Signal::SIGKILL));
+        let left = host.processes();
+        left.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
         left.is_empty().then_some(())
     };
     for round in 0..100 {
         let job = start(noderun("-n 2").args(&program));
         // Some are sure to die with their segments mapped, however slowly they start.
         if round % 10 == 0 {
-            job.until("a segment", || {
-                processes().iter().any(|pid| has_segments(pid)).then_some(())
-            });
+            job.until("a segment", || host.processes().into_iter().any(has_segments).then_some(()));
         }
         std::thread::sleep(Duration::from_micros(round * 61_803 % 100_000));
         job.signal(Signal::SIGKILL);

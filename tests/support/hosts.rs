@@ -8,7 +8,9 @@ use std::ops::Deref;
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::{Cmd, SECRET, noderun, unique_name};
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
+
+use super::{Cmd, SECRET, noderun, signal, unique_name};
 
 /// What the hosts' network is like. The default is as fast as the machine, and loses nothing.
 #[derive(Clone, Copy, Default)]
@@ -107,6 +109,20 @@ impl Host {
     #[track_caller]
     pub fn nft(&self, rules: &str) {
         self.sh(&format!("nft -f - <<'RULES'\n{rules}\nRULES"));
+    }
+
+    /// The processes on this host, all of which its test started.
+    pub fn processes(&self) -> Vec<u32> {
+        let list = Command::new("ip").args(["netns", "pids", &self.namespace]).output().unwrap();
+        String::from_utf8_lossy(&list.stdout).lines().flat_map(str::parse).collect()
+    }
+
+    /// Kills them all. They are stopped first, so that none sees another die and says goodbye.
+    pub fn kill_all(&self) {
+        let processes = self.processes();
+        for step in [SIGSTOP, SIGKILL] {
+            processes.iter().for_each(|&pid| signal(pid, step));
+        }
     }
 
     /// Sets what `/etc/hosts` holds for commands on this host.

@@ -135,10 +135,14 @@ impl Binding {
         self.first_free("UDP", |port| self.udp_at(port))
     }
 
-    /// A TCP listener on a free port.
-    pub fn tcp(&self) -> io::Result<TcpListener> {
+    /// A TCP listener on a free port, other than the `reserved` ones.
+    pub fn tcp(&self, reserved: &[u16]) -> io::Result<TcpListener> {
         self.first_free("TCP", |port| {
             let socket = self.bind(Type::STREAM, port)?;
+            let bound = socket.local_addr()?.as_socket();
+            if bound.is_some_and(|bound| reserved.contains(&bound.port())) {
+                return Err(io::ErrorKind::AddrInUse.into());
+            }
             socket.listen(1024)?;
             Ok(socket.into())
         })
@@ -197,6 +201,13 @@ mod tests {
     fn an_unknown_interface_lists_the_real_ones() {
         let message = local_ips(Some("nosuch0"), &[]).unwrap_err().to_string();
         assert!(message.contains("nosuch0") && message.contains("lo "), "{message}");
+    }
+
+    #[test]
+    fn a_reserved_port_is_left_free() {
+        let any = Binding { only: Some(loopback()), ports: None };
+        let port = any.tcp(&[]).unwrap().local_addr().unwrap().port();
+        assert!(Binding { ports: Some(port..=port), ..any }.tcp(&[port]).is_err());
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub struct Contact {
     pub ips: Vec<IpAddr>,
     /// The UDP port of its control plane.
     pub control_port: u16,
-    /// The UDP port of its QUIC links.
+    /// The UDP port of its QUIC links, or 0 if it has no data plane.
     pub quic_port: u16,
     /// The port of its TCP links, if it takes any.
     pub tcp_port: Option<u16>,

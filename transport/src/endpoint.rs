@@ -15,12 +15,9 @@ use tokio::task::JoinSet;
 
 use crate::Identity;
 use crate::address::connected_udp;
+use crate::admission::MAX_HANDSHAKES;
 use crate::congestion::ByDeliveryRate;
 
-/// Connections that may be in their handshake at once on one listener. Later ones wait.
-pub(crate) const MAX_HANDSHAKES: usize = 256;
-/// How long a stranger may hold one of those places.
-pub(crate) const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The largest UDP payload, that of a jumbo frame.
 pub(crate) const MAX_PAYLOAD: u16 = 8952;
 /// Streams that one connection carries at once: one for each group that both ends are in.
@@ -33,6 +30,9 @@ const SOCKET_BUFFER_BYTES: usize = 4 << 20;
 const KEEP_ALIVE: Duration = Duration::from_secs(1);
 /// The head start that each address has over the next.
 const DIAL_STAGGER: Duration = Duration::from_millis(50);
+
+/// The TLS alerts unknown_ca and decrypt_error: the certificate derives from another secret.
+pub(crate) const FOREIGN_SIGNER: [u8; 2] = [48, 51];
 
 /// Why a dial failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -54,8 +54,7 @@ impl DialError {
     }
 
     pub(crate) fn of_connection(address: SocketAddr, cause: &ConnectionError) -> Self {
-        // The TLS alerts unknown_ca and decrypt_error: the certificate has another signer.
-        let foreign = [48, 51].map(TransportErrorCode::crypto);
+        let foreign = FOREIGN_SIGNER.map(TransportErrorCode::crypto);
         match cause {
             ConnectionError::TransportError(error) if foreign.contains(&error.code) => {
                 Self::WrongSecret(address)

@@ -7,24 +7,42 @@
 #[cfg(not(target_os = "linux"))]
 compile_error!("noderun runs on Linux only. On Windows use WSL2; elsewhere, a Linux container.");
 
+// Elsewhere these are left out, so that their errors do not bury that one.
+#[cfg(target_os = "linux")]
 pub mod address;
+#[cfg(target_os = "linux")]
+mod admission;
+#[cfg(target_os = "linux")]
 pub mod codec;
+#[cfg(target_os = "linux")]
 mod congestion;
+#[cfg(target_os = "linux")]
 mod contact;
+#[cfg(target_os = "linux")]
 pub mod control;
+#[cfg(target_os = "linux")]
 mod doorbell;
+#[cfg(target_os = "linux")]
 mod endpoint;
+#[cfg(target_os = "linux")]
 mod fabric;
+#[cfg(target_os = "linux")]
 mod identity;
+#[cfg(target_os = "linux")]
 pub mod link;
+#[cfg(target_os = "linux")]
 mod mesh;
+#[cfg(target_os = "linux")]
 mod secret;
 
-pub use bytes::Bytes;
-pub use contact::{Contact, NodeId};
-pub use endpoint::DialError;
-pub use fabric::{Fabric, FabricConfig, LinkReport, Transport};
-pub use identity::{Identity, random_u64};
-pub use link::{Link, LinkKind};
-pub use mesh::{Links, Mesh, MeshId};
-pub use secret::{Secret, SecretError};
+#[cfg(target_os = "linux")]
+pub use {
+    bytes::Bytes,
+    contact::{Contact, NodeId},
+    endpoint::DialError,
+    fabric::{Fabric, FabricConfig, LinkReport, Transport},
+    identity::{Identity, random_u64},
+    link::{Link, LinkKind},
+    mesh::{Links, Mesh, MeshId},
+    secret::{Secret, SecretError},
+};

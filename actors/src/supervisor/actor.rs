@@ -63,8 +63,8 @@ impl Supervisor {
             }
         }
         for event in &events {
-            if let Event::Roster(roster) = event {
-                self.node.fabric().forget(roster.generation, |id| roster.member(id).is_some());
+            if let (Event::Roster(roster), Some(fabric)) = (event, self.node.fabric()) {
+                fabric.forget(roster.generation, |id| roster.member(id).is_some());
             }
         }
         self.node.publish(&self.membership, events);
@@ -77,8 +77,8 @@ impl Supervisor {
             let via =
                 roster.members.iter().filter_map(|member| Some((member.id, member.launcher()?)));
             self.node.board().set_routes(Routes { via: via.collect(), upstream });
-            if let Some(relay) = roster.voters().next() {
-                self.node.fabric().set_relay(relay.id, Arc::clone(&relay.contact));
+            if let (Some(relay), Some(fabric)) = (roster.voters().next(), self.node.fabric()) {
+                fabric.set_relay(relay.id, Arc::clone(&relay.contact));
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Finds the job: which port this node listens on, and dialling until somebody answers.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
 use actix::Addr;
@@ -22,6 +22,8 @@ const PAUSE: Duration = Duration::from_millis(50);
 /// A node's control socket, and what follows from the port that it got.
 pub(crate) struct Listener {
     pub socket: UdpSocket,
+    /// For its neighbours' lifelines, if a port is to spare.
+    pub lifelines: Option<TcpListener>,
     /// Where its other sockets may bind.
     pub binding: Binding,
     /// The rendezvous addresses that resolve so far.
@@ -33,87 +35,128 @@ pub(crate) struct Listener {
     pub held_port: Option<String>,
 }
 
+/// One `HOST:PORT` of the rendezvous list.
+struct Entry {
+    text: String,
+    port: u16,
+    /// Empty while its name does not resolve.
+    addresses: Vec<SocketAddr>,
+}
+
+impl Entry {
+    fn parse(text: &str) -> Result<Self, String> {
+        let port = port_of(text)?;
+        Ok(Self { text: text.into(), port, addresses: address::resolve(text).unwrap_or_default() })
+    }
+
+    fn is_local(&self) -> bool {
+        self.addresses.iter().any(|found| address::is_local(found.ip()))
+    }
+}
+
 impl Listener {
     pub fn open(config: &Config) -> Result<Self, String> {
         let loopbacks: Option<Vec<_>> =
             config.rendezvous.iter().map(|entry| address::explicit_loopback(entry)).collect();
         let only = loopbacks.map(|ips| ips.first().copied().unwrap_or_else(address::loopback));
         let binding = Binding { only, ports: config.settings.port_range.clone() };
-        let ports: Vec<u16> =
-            config.rendezvous.iter().map(|entry| port_of(entry)).collect::<Result<_, _>>()?;
-        let resolved: Vec<_> = config
-            .rendezvous
-            .iter()
-            .map(|entry| address::resolve(entry).unwrap_or_default())
-            .collect();
-        let is_local =
-            |entry: usize| resolved[entry].iter().any(|found| address::is_local(found.ip()));
+        let entries: Vec<_> =
+            config.rendezvous.iter().map(|text| Entry::parse(text)).collect::<Result<_, _>>()?;
+        let rendezvous = entries.iter().flat_map(|entry| &entry.addresses).copied().collect();
 
-        let mut targets = config.rendezvous.clone();
-        let (mut socket, mut held_port) = (None, None);
-        let leads = match config.seat {
-            Seat::Server { schedules, .. } => schedules,
-            _ if config.settings.scheduler => false,
-            Seat::Launcher { node_rank: None, .. } => targets.is_empty() || is_local(0),
-            Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
-                number == 0
-            }
-            Seat::Child { .. } => false,
-        };
-        if leads && let Some(&port) = ports.first() {
-            match binding.udp_at(port) {
-                Ok(bound) => socket = Some(bound),
-                Err(_) if matches!(config.seat, Seat::Launcher { node_rank: None, .. }) => {}
-                Err(cause) => {
-                    let reason = format!(
-                        "cannot listen on UDP port {port} for --rendezvous {}: {cause}. Choose another port, or stop what holds this one",
-                        targets[0]
-                    );
-                    if cause.kind() != io::ErrorKind::AddrInUse
-                        || matches!(config.seat, Seat::Server { .. })
-                    {
-                        return Err(reason);
-                    }
-                    held_port = Some(reason);
-                }
-            }
-        }
-        let is_founder = leads && (socket.is_some() || ports.is_empty());
-        if is_founder {
-            // Another address may hold a scheduler, or the running job that this host has fallen out of.
-            let mut entries = 0..;
-            let may_rejoin = config.settings.min_world_size.is_some();
-            targets.retain(|_| {
-                entries
-                    .next()
-                    .is_some_and(|entry| if entry == 0 { !is_local(0) } else { may_rejoin })
-            });
-            if matches!(config.seat, Seat::Server { .. }) {
-                targets.clear();
-            }
-        } else if let Seat::Child { launcher, .. } = config.seat {
+        if let Seat::Child { launcher, .. } = config.seat {
             let inside = Binding { only: Some(launcher.ip()), ports: None };
-            socket =
-                Some(inside.udp().map_err(|cause| format!("cannot open a UDP socket: {cause}"))?);
-            targets = vec![launcher.to_string()];
-        } else if config.settings.min_world_size.is_some() && !ports.is_empty() {
-            // So that a late joiner finds the job here too, should host 0 be gone.
-            let own = (1..ports.len())
-                .filter(|&entry| is_local(entry))
-                .chain([0])
-                .map(|entry| ports[entry]);
-            socket = own
-                .filter(|&port| port != ports[0] || !is_local(0))
-                .find_map(|port| binding.udp_at(port).ok());
+            return Ok(Self {
+                socket: inside
+                    .udp()
+                    .map_err(|cause| format!("cannot open a UDP socket: {cause}"))?,
+                lifelines: None,
+                binding,
+                rendezvous,
+                is_founder: false,
+                targets: vec![launcher.to_string()],
+                held_port: None,
+            });
         }
-        if !is_founder && targets.is_empty() {
+
+        let leads = leads(config, &entries);
+        let (mut socket, held_port) = match entries.first().filter(|_| leads) {
+            Some(first) => take_rendezvous_port(&config.seat, first, &binding)?,
+            None => (None, None),
+        };
+        let is_founder = leads && (socket.is_some() || entries.is_empty());
+        if !is_founder && entries.is_empty() {
             return Err(
                 "this node is not the first of its job, so it needs --rendezvous HOST:PORT".into(),
             );
         }
+        if !is_founder && config.settings.min_world_size.is_some() {
+            socket = stand_in_ports(&entries).find_map(|port| binding.udp_at(port).ok());
+        }
         let socket = socket.map_or_else(|| binding.udp(), Ok).map_err(|cause| cause.to_string())?;
-        Ok(Self { socket, binding, rendezvous: resolved.concat(), is_founder, targets, held_port })
+        let targets =
+            if is_founder { founders_targets(config, &entries) } else { config.rendezvous.clone() };
+
+        // Any of these may be `MASTER_PORT`, on which the program listens over TCP.
+        let own = socket.local_addr().ok().map(|own| own.port());
+        let reserved: Vec<u16> =
+            entries.iter().map(|entry| entry.port).chain(own).chain(config.master_port).collect();
+        let lifelines = binding.tcp(&reserved).ok();
+        Ok(Self { socket, lifelines, binding, rendezvous, is_founder, targets, held_port })
     }
+}
+
+/// Whether this node is the one that should listen at the rendezvous.
+fn leads(config: &Config, entries: &[Entry]) -> bool {
+    match config.seat {
+        Seat::Server { schedules, .. } => schedules,
+        _ if config.settings.scheduler => false,
+        Seat::Launcher { node_rank: None, .. } => entries.first().is_none_or(Entry::is_local),
+        Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
+            number == 0
+        }
+        Seat::Child { .. } => false,
+    }
+}
+
+/// The socket, or else [`Listener::held_port`]; or neither, for a launcher that takes any number.
+fn take_rendezvous_port(
+    seat: &Seat,
+    Entry { text, port, .. }: &Entry,
+    binding: &Binding,
+) -> Result<(Option<UdpSocket>, Option<String>), String> {
+    let cause = match binding.udp_at(*port) {
+        Ok(socket) => return Ok((Some(socket), None)),
+        Err(cause) => cause,
+    };
+    let reason = format!(
+        "cannot listen on UDP port {port} for --rendezvous {text}: {cause}. Choose another port, \
+         or stop what holds this one"
+    );
+    match seat {
+        Seat::Launcher { node_rank: None, .. } => Ok((None, None)),
+        Seat::Server { .. } => Err(reason),
+        _ if cause.kind() == io::ErrorKind::AddrInUse => Ok((None, Some(reason))),
+        _ => Err(reason),
+    }
+}
+
+/// The ports at which a late joiner would look for the job on this host, should host 0 be gone.
+fn stand_in_ports(entries: &[Entry]) -> impl Iterator<Item = u16> {
+    let first = entries.first();
+    let host_0s = first.filter(|first| first.is_local()).map(|first| first.port);
+    let own = entries.iter().skip(1).filter(|entry| entry.is_local());
+    own.chain(first).map(|entry| entry.port).filter(move |&port| Some(port) != host_0s)
+}
+
+/// Another address may hold a scheduler, or the running job that this host has fallen out of.
+fn founders_targets(config: &Config, entries: &[Entry]) -> Vec<String> {
+    if matches!(config.seat, Seat::Server { .. }) {
+        return Vec::new();
+    }
+    let first = entries.first().filter(|first| !first.is_local());
+    let others = entries.iter().skip(1).filter(|_| config.settings.min_world_size.is_some());
+    first.into_iter().chain(others).map(|entry| entry.text.clone()).collect()
 }
 
 fn port_of(entry: &str) -> Result<u16, String> {
@@ -136,8 +179,7 @@ pub(crate) async fn meet(
 ) {
     let board: &Switchboard = node.board();
     let mut patience = FIRST_PATIENCE;
-    let fail =
-        |failure| supervisor.do_send(Command::Report(Report { culprits: Vec::new(), failure }));
+    let fail = |failure| supervisor.do_send(Command::Report(Report::fatal(failure)));
     while node.is_joining() {
         let addresses = resolve(&entry).await;
         let outcome = match &addresses {

@@ -50,10 +50,7 @@ impl Host {
     ) -> Hosted<A> {
         let (report, node) = (self.reporter(), self.name.clone());
         Hosted::spawn(name, factory, move |why| {
-            report(Report {
-                culprits: Vec::new(),
-                failure: Failure::Aborted(format!("{node} failed: {why}")),
-            });
+            report(Report::fatal(Failure::Aborted(format!("{node} failed: {why}"))));
         })
     }
 
@@ -103,7 +100,9 @@ pub(super) fn run(
         let Some(shared) = shared else { return };
         let _ = stopped.await;
         shared.shut_down(Failure::Aborted("this node has left the job".into()));
-        shared.fabric().stop();
+        if let Some(fabric) = shared.fabric() {
+            fabric.stop();
+        }
         shared.board().close(GOODBYE_PATIENCE).await;
         shared.post().close();
         shared.drop_subscribers();
@@ -198,7 +197,7 @@ fn open_planes(
     config: &Config,
     listener: Listener,
 ) -> std::io::Result<(Shared, Events, SocketAddr)> {
-    let Listener { socket, mut binding, rendezvous, .. } = listener;
+    let Listener { socket, lifelines, binding, rendezvous, .. } = listener;
     let settings = &config.settings;
     let control_port = socket.local_addr()?.port();
     let inside = SocketAddr::new(binding.only.unwrap_or_else(address::loopback), control_port);
@@ -224,15 +223,14 @@ fn open_planes(
     let job = (!matches!(config.seat, Seat::Child { .. })).then_some(job);
     let (board, events) = Switchboard::new(socket, identity.clone(), job.clone(), idle_timeout)?;
     if job.is_some() {
-        board.listen();
+        board.listen(lifelines)?;
     }
-    // These have no links, so their sockets should take up no port that a firewall lets through.
-    if matches!(config.seat, Seat::Launcher { .. } | Seat::Server { sums: false, .. }) {
-        binding = address::Binding { only: Some(inside.ip()), ports: None };
-    }
+    let has_links =
+        !matches!(config.seat, Seat::Launcher { .. } | Seat::Server { sums: false, .. });
     let fabric =
         FabricConfig { identity, transport: settings.transport, binding, rendezvous, idle_timeout };
-    let fabric = Fabric::start(fabric, board.clone(), &mut contact)?;
+    let fabric =
+        has_links.then(|| Fabric::start(fabric, board.clone(), &mut contact)).transpose()?;
     Ok((Shared::new(board, fabric, Arc::new(contact), settings.clone()), events, inside))
 }
 
@@ -245,7 +243,9 @@ async fn deliver(mut events: Events, node: Shared, supervisor: Addr<Supervisor>)
             }
             Event::Gone(peer) => Command::Gone(peer),
             Event::Message { channel: Channel::Links, body, .. } => {
-                node.fabric().receive_signal(&body);
+                if let Some(fabric) = node.fabric() {
+                    fabric.receive_signal(&body);
+                }
                 continue;
             }
             Event::Message { from, channel: Channel::Actors, body } => {

@@ -116,7 +116,7 @@ impl System {
 
     /// Ends the job on all hosts, unless an earlier cause has.
     pub fn fail(&self, failure: Failure) {
-        self.report(Report { culprits: Vec::new(), failure });
+        self.report(Report::fatal(failure));
     }
 
     /// Reports trouble that an elastic job may survive.

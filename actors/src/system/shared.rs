@@ -42,7 +42,7 @@ pub struct Shared(Arc<Inner>);
 
 struct Inner {
     board: Switchboard,
-    fabric: Fabric,
+    fabric: Option<Fabric>,
     post: Post,
     contact: Arc<Contact>,
     settings: Settings,
@@ -55,7 +55,7 @@ struct Inner {
 impl Shared {
     pub(super) fn new(
         board: Switchboard,
-        fabric: Fabric,
+        fabric: Option<Fabric>,
         contact: Arc<Contact>,
         settings: Settings,
     ) -> Self {
@@ -74,9 +74,9 @@ impl Shared {
         &self.0.post
     }
 
-    /// Its data plane.
-    pub fn fabric(&self) -> &Fabric {
-        &self.0.fabric
+    /// Its data plane. Only ranks and summing servers have one.
+    pub fn fabric(&self) -> Option<&Fabric> {
+        self.0.fabric.as_ref()
     }
 
     /// The settings that it was started with.
@@ -133,12 +133,11 @@ impl Shared {
         let members: Vec<_> =
             members.into_iter().map(|member| (member.id, member.contact.clone())).collect();
         let me = members.iter().position(|&(id, _)| id == self.id());
-        Mesh::new(
-            self.fabric(),
-            id,
-            members,
-            me.ok_or_else(|| io::Error::other("this node is not in the group"))?,
-        )
+        let (fabric, me) = self
+            .fabric()
+            .zip(me)
+            .ok_or_else(|| io::Error::other("this node is not in the group"))?;
+        Mesh::new(fabric, id, members, me)
     }
 
     pub(crate) fn board(&self) -> &Switchboard {

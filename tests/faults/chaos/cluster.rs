@@ -9,7 +9,6 @@ use nix::sys::signal::Signal::{SIGCONT, SIGSTOP};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::job::{kill_all_on, processes_on};
 use crate::support::{Cmd, DEADLINE, Hosts, Link, NODERUN, Running, SECRET, is_alive, signal};
 
 const HOSTS: usize = 4;
@@ -95,7 +94,7 @@ impl Cluster {
     }
 
     pub fn kill(&mut self, host: usize, down_for: Duration) {
-        kill_all_on(&self.hosts[host]);
+        self.hosts[host].kill_all();
         self.bury(host);
         self.later(down_for, Repair::Boot(host));
     }
@@ -111,7 +110,7 @@ impl Cluster {
     }
 
     pub fn processes(&self, host: usize) -> Vec<u32> {
-        processes_on(&self.hosts[host])
+        self.hosts[host].processes()
     }
 
     /// Whether all hosts are members, and none has a fault that is still to be repaired.

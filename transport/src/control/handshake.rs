@@ -13,8 +13,9 @@ use tokio::sync::Semaphore;
 
 use super::relay::Relay;
 use super::{Switchboard, line};
-use crate::address::{canonical, connected_udp};
-use crate::endpoint::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES, routable};
+use crate::address::canonical;
+use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
+use crate::endpoint::{FOREIGN_SIGNER, routable};
 use crate::identity::{CONTROL, DATA, server_name};
 use crate::{DialError, NodeId, codec};
 
@@ -27,18 +28,24 @@ const MAX_NAMED_STRANGERS: usize = 16;
 struct Greeting {
     from: NodeId,
     job: Option<String>,
-    /// The address that the dialler sends from, as it sees it.
-    source: Option<IpAddr>,
 }
 
-/// The listener's id, or its reason to refuse.
-type Answer = Result<NodeId, String>;
+/// What a listener says to a member.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Welcome {
+    pub from: NodeId,
+    /// Where it takes [lifelines](super::lifeline), if it does.
+    pub lifeline_port: Option<u16>,
+}
+
+/// A welcome, or the reason to refuse.
+pub(super) type Answer = Result<Welcome, String>;
 
 pub(super) async fn dial(
     board: Switchboard,
     address: SocketAddr,
     expected: Option<NodeId>,
-) -> Result<(NodeId, Connection), DialError> {
+) -> Result<(Welcome, Connection), DialError> {
     let endpoint = &board.0.endpoint;
     let local = endpoint.local_addr().map_err(|cause| DialError::unreachable(address, cause))?;
     let config = board.0.settings.client(CONTROL, None);
@@ -49,22 +56,19 @@ pub(super) async fn dial(
         .map_err(|cause| DialError::of_connection(address, &cause))?;
     let greet = async {
         let (mut send, mut receive) = connection.open_bi().await.map_err(std::io::Error::from)?;
-        let source =
-            connected_udp(address).and_then(|route| route.local_addr()).ok().map(|own| own.ip());
-        let greeting =
-            codec::frame(&Greeting { from: board.id(), job: board.0.job.clone(), source })?;
+        let greeting = codec::frame(&Greeting { from: board.id(), job: board.0.job.clone() })?;
         send.write_all(&greeting).await.map_err(std::io::Error::from)?;
         codec::read_frame::<Answer>(&mut receive).await
     };
     match greet.await {
-        Ok(Ok(peer)) => Ok((peer, connection)),
+        Ok(Ok(welcome)) => Ok((welcome, connection)),
         Ok(Err(reason)) => Err(DialError::Refused(address, reason)),
         Err(codec::Error::Io(cause)) => Err(DialError::unreachable(address, cause)),
         Err(cause) => Err(DialError::Refused(address, cause.to_string())),
     }
 }
 
-pub(super) async fn accept_all(board: Switchboard) {
+pub(super) async fn accept_all(board: Switchboard, lifeline_port: Option<u16>) {
     let places = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     let (relay, strangers) = (Relay::default(), Arc::<Mutex<HashSet<IpAddr>>>::default());
     while let Some(incoming) = board.0.endpoint.accept().await {
@@ -76,8 +80,8 @@ pub(super) async fn accept_all(board: Switchboard) {
         let (board, relay, strangers) = (board.clone(), relay.clone(), strangers.clone());
         tokio::spawn(async move {
             let from = canonical(incoming.remote_address());
-            let outcome = tokio::time::timeout(HANDSHAKE_TIMEOUT, accept(&board, relay, incoming));
-            if let Ok(Err(cause)) = outcome.await {
+            let accepting = accept(&board, relay, incoming, lifeline_port);
+            if let Ok(Err(cause)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, accepting).await {
                 tracing::debug!("no connection with {from}: {cause}");
                 let (mut named, ip) = (strangers.lock(), from.ip());
                 if has_another_secret(&cause)
@@ -92,13 +96,18 @@ pub(super) async fn accept_all(board: Switchboard) {
     }
 }
 
-/// The dialler checks the certificate first, and hangs up with unknown_ca or decrypt_error.
+/// The dialler checks the certificate first, so it is the one to hang up.
 fn has_another_secret(cause: &AnyError) -> bool {
-    let alerts = [48, 51].map(TransportErrorCode::crypto);
+    let alerts = FOREIGN_SIGNER.map(TransportErrorCode::crypto);
     matches!(cause.downcast_ref(), Some(ConnectionError::ConnectionClosed(close)) if alerts.contains(&close.error_code))
 }
 
-async fn accept(board: &Switchboard, relay: Relay, incoming: Incoming) -> Result<(), AnyError> {
+async fn accept(
+    board: &Switchboard,
+    relay: Relay,
+    incoming: Incoming,
+    lifeline_port: Option<u16>,
+) -> Result<(), AnyError> {
     let connection = incoming.await?;
     let tls = connection.handshake_data().and_then(|data| data.downcast::<HandshakeData>().ok());
     if tls.and_then(|tls| tls.protocol).as_deref() == Some(DATA) {
@@ -110,15 +119,14 @@ async fn accept(board: &Switchboard, relay: Relay, incoming: Incoming) -> Result
         Ok(greeting) => admit(greeting, board.0.job.as_deref()),
         Err(cause) => Err(cause.to_string()),
     };
-    let answer: Answer = verdict.as_ref().map(|_| board.id()).map_err(String::clone);
+    let answer: Answer = verdict.map(|greeting| {
+        line::start(board, greeting.from, connection.clone());
+        Welcome { from: board.id(), lifeline_port }
+    });
     send.write_all(&codec::frame(&answer)?).await?;
-    match verdict {
-        Ok(Greeting { from, source, .. }) => {
-            let seen = canonical(connection.remote_address()).ip();
-            line::start(board, from, connection, !seen.is_loopback() && source != Some(seen));
-        }
+    if answer.is_err() {
         // The dialler hangs up once it has read the reason.
-        Err(_) => drop(connection.closed().await),
+        connection.closed().await;
     }
     Ok(())
 }

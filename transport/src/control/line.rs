@@ -6,15 +6,14 @@ use quinn::{Connection, RecvStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
-use super::knock::port_closes;
-use super::{Channel, Event, Switchboard};
+use super::{Channel, Switchboard};
 use crate::{NodeId, codec};
 
 /// Unsent bytes per stream. Past this, messages are dropped.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 
 pub(super) struct Line {
-    connection: Connection,
+    pub connection: Connection,
     urgent: Queue,
     ordinary: Queue,
 }
@@ -25,14 +24,8 @@ struct Queue {
     writer: JoinHandle<Option<()>>,
 }
 
-/// Puts a greeted connection into service, until it closes. A peer that `is_behind_nat` is never
-/// knocked at, since its router refuses strangers as a closed port does.
-pub(super) fn start(
-    board: &Switchboard,
-    peer: NodeId,
-    connection: Connection,
-    is_behind_nat: bool,
-) {
+/// Puts a greeted connection into service, until it closes.
+pub(super) fn start(board: &Switchboard, peer: NodeId, connection: Connection) {
     let line = Line {
         urgent: Queue::start(connection.clone(), 1),
         ordinary: Queue::start(connection.clone(), 0),
@@ -41,17 +34,8 @@ pub(super) fn start(
     board.0.lines.lock().entry(peer).or_default().push(line);
     let board = board.clone();
     tokio::spawn(async move {
-        let read_all = async {
-            while let Ok(stream) = connection.accept_uni().await {
-                tokio::spawn(read(board.clone(), connection.clone(), stream));
-            }
-        };
-        tokio::select! {
-            () = read_all => {}
-            Some(()) = port_closes(&connection), if !is_behind_nat => {
-                let _ = board.0.events.send(Event::Gone(peer)).await;
-                connection.close(0u32.into(), b"");
-            }
+        while let Ok(stream) = connection.accept_uni().await {
+            tokio::spawn(read(board.clone(), connection.clone(), stream));
         }
         let mut lines = board.0.lines.lock();
         if let Some(rest) = lines.get_mut(&peer) {

@@ -4,7 +4,7 @@
 //! [`Routes`]. Delivery is at most once: whoever needs an answer asks again or has a deadline.
 
 mod handshake;
-mod knock;
+mod lifeline;
 mod line;
 mod relay;
 #[cfg(test)]
@@ -12,16 +12,17 @@ mod tests;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use quinn::{Endpoint, EndpointConfig, TokioRuntime};
+use quinn::{Connection, Endpoint, EndpointConfig, TokioRuntime};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use self::handshake::Welcome;
 use self::line::Line;
 use crate::address::canonical;
 use crate::endpoint::{QuicSettings, dial_any, enlarge_buffers};
@@ -55,7 +56,7 @@ pub enum Event {
         /// The encoded message.
         body: Bytes,
     },
-    /// A neighbour's process has ended: its host answers that its port is closed.
+    /// A neighbour's process has ended: its lifeline has closed, and it does not answer.
     Gone(NodeId),
 }
 
@@ -118,10 +119,17 @@ impl Switchboard {
         Ok((Self(Arc::new(shared)), receiver))
     }
 
-    /// Starts to accept members, and to relay links for them.
-    pub fn listen(&self) {
+    /// Starts to accept members, and to relay links for them. With a listener for `lifelines`,
+    /// either end of a connection soon hears when the other is [gone](Event::Gone).
+    pub fn listen(&self, lifelines: Option<TcpListener>) -> io::Result<()> {
+        let mut lifeline_port = None;
+        if let Some(listener) = lifelines {
+            lifeline_port = Some(listener.local_addr()?.port());
+            tokio::spawn(lifeline::accept_all(self.clone(), listener.try_into()?));
+        }
         self.0.endpoint.set_server_config(Some(self.0.settings.server(None)));
-        tokio::spawn(handshake::accept_all(self.clone()));
+        tokio::spawn(handshake::accept_all(self.clone(), lifeline_port));
+        Ok(())
     }
 
     /// This node's id.
@@ -137,15 +145,24 @@ impl Switchboard {
         patience: Duration,
     ) -> Result<(NodeId, SocketAddr), DialError> {
         let dial = |address| handshake::dial(self.clone(), address, expected);
-        let (peer, connection) = dial_any(addresses, patience, dial).await?;
+        let (Welcome { from: peer, lifeline_port }, connection) =
+            dial_any(addresses, patience, dial).await?;
         let address = canonical(connection.remote_address());
-        line::start(self, peer, connection, false);
+        line::start(self, peer, connection.clone());
+        if let Some(port) = lifeline_port {
+            tokio::spawn(lifeline::tie(self.clone(), peer, connection, port));
+        }
         Ok((peer, address))
     }
 
     /// Whether there is a connection to `peer`.
     pub fn is_neighbour(&self, peer: NodeId) -> bool {
         self.0.lines.lock().contains_key(&peer)
+    }
+
+    fn connections_to(&self, peer: NodeId) -> Vec<Connection> {
+        let lines = self.0.lines.lock();
+        lines.get(&peer).into_iter().flatten().map(|line| line.connection.clone()).collect()
     }
 
     /// Closes the connections to `peer`.

@@ -1,10 +1,15 @@
-//! A listener against peers that hold its secret and still speak wrongly.
+//! A listener against peers that speak wrongly, say nothing or die.
 
-use quinn::Connection;
+use std::time::Instant;
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::handshake::Answer;
 use super::*;
 use crate::Secret;
-use crate::address::loopback;
+use crate::address::{Binding, loopback};
+use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
 use crate::identity::{CONTROL, server_name};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -13,6 +18,7 @@ struct Node {
     board: Switchboard,
     events: mpsc::Receiver<Event>,
     address: SocketAddr,
+    lifeline_port: u16,
 }
 
 impl Node {
@@ -20,8 +26,10 @@ impl Node {
         let socket = UdpSocket::bind((loopback(), 0)).unwrap();
         let (address, identity) = (socket.local_addr().unwrap(), Identity::new(secret).unwrap());
         let (board, events) = Switchboard::new(socket, identity, None, PATIENCE).unwrap();
-        board.listen();
-        Self { board, events, address }
+        let lifelines = Binding { only: Some(loopback()), ports: None }.tcp(&[]).unwrap();
+        let lifeline_port = lifelines.local_addr().unwrap().port();
+        board.listen(Some(lifelines)).unwrap();
+        Self { board, events, address, lifeline_port }
     }
 
     /// Passes the TLS handshake, and sends no greeting.
@@ -29,6 +37,11 @@ impl Node {
         let Shared { endpoint, settings, .. } = &*self.board.0;
         let config = settings.client(CONTROL, None);
         endpoint.connect_with(config, other.address, &server_name(None)).unwrap().await.unwrap()
+    }
+
+    /// Becomes a neighbour, and ties no lifeline.
+    async fn greet(&self, other: &Self) -> Connection {
+        handshake::dial(self.board.clone(), other.address, None).await.unwrap().1
     }
 
     async fn assert_heard_by(&self, other: &mut Self) {
@@ -58,7 +71,7 @@ fn a_bad_greeting_is_refused_with_its_reason() {
             let connection = dialler.connect(&listener).await;
             let (mut send, mut receive) = connection.open_bi().await.unwrap();
             send.write_all(greeting).await.unwrap();
-            let answer: Result<NodeId, String> = codec::read_frame(&mut receive).await.unwrap();
+            let answer: Answer = codec::read_frame(&mut receive).await.unwrap();
             assert!(answer.as_ref().is_err_and(|said| said.contains(reason)), "{answer:?}");
             assert!(!listener.board.is_neighbour(dialler.board.id()));
         }
@@ -88,11 +101,47 @@ fn a_bad_frame_closes_its_connection_and_no_other() {
     run(async |dialler, mut listener| {
         let connection = dialler.connect(&listener).await;
         let (mut send, _receive) = connection.open_bi().await.unwrap();
-        send.write_all(&codec::frame(&(NodeId(1), None::<String>, None::<u8>)).unwrap())
-            .await
-            .unwrap();
+        send.write_all(&codec::frame(&(NodeId(1), None::<String>)).unwrap()).await.unwrap();
         connection.open_uni().await.unwrap().write_all(&[1, 0, 1, 0, 0, 0, 255]).await.unwrap();
         assert!(connection.closed().await.to_string().contains("bad frame"));
         dialler.assert_heard_by(&mut listener).await;
+    });
+}
+
+#[test]
+fn a_handshake_past_the_limit_waits_until_another_ends() {
+    run(async |dialler, mut listener| {
+        let (start, mut silent) = (Instant::now(), Vec::new());
+        for _ in 0..MAX_HANDSHAKES {
+            silent.push(dialler.connect(&listener).await);
+        }
+        let late = dialler.board.dial(&[listener.address], None, Duration::from_millis(300)).await;
+        assert!(late.is_err() || start.elapsed() >= HANDSHAKE_TIMEOUT);
+        silent.pop();
+        dialler.assert_heard_by(&mut listener).await;
+    });
+}
+
+#[test]
+fn a_lifeline_that_closes_beside_a_live_neighbour_is_ignored() {
+    run(async |dialler, mut listener| {
+        let connection = dialler.greet(&listener).await;
+        let lifeline = lifeline::dial(dialler.board.id(), &connection, listener.lifeline_port);
+        let (mut lifeline, start) = (lifeline.await.unwrap(), Instant::now());
+        lifeline.shutdown().await.unwrap();
+        // The listener closes its own end once it has decided.
+        assert_eq!(lifeline.read(&mut [0]).await.unwrap(), 0);
+        assert!(listener.events.try_recv().is_err() || start.elapsed() >= lifeline::LAST_CHANCE);
+    });
+}
+
+#[test]
+fn a_stranger_cannot_tie_a_neighbours_lifeline() {
+    run(async |dialler, listener| {
+        let _connection = dialler.greet(&listener).await;
+        let mut stranger = TcpStream::connect((loopback(), listener.lifeline_port)).await.unwrap();
+        stranger.write_u64_le(dialler.board.id().0).await.unwrap();
+        stranger.write_all(&[0; 16]).await.unwrap();
+        assert_eq!(stranger.read(&mut [0]).await.unwrap(), 0);
     });
 }

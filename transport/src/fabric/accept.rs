@@ -1,15 +1,13 @@
 //! Takes in the links that peers open.
 
 use std::io;
-use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::net::{TcpListener, UnixListener};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::mpsc;
 
 use super::{Fabric, Gauge, Transport};
 use crate::LinkKind;
-use crate::endpoint::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
+use crate::admission::serve;
 use crate::link::quic::QuicLink;
 use crate::link::{shm, tcp};
 
@@ -51,31 +49,6 @@ pub(super) async fn quic(fabric: Fabric, mut streams: mpsc::UnboundedReceiver<Qu
             let inbox = fabric.inbox_for(key.mesh)?;
             fabric.hand_over(&inbox, key.from, LinkKind::Quic, Gauge::Quic(link.session()), link);
             io::Result::Ok(())
-        });
-    }
-}
-
-/// Admits strangers a bounded number at a time, each for a bounded time.
-async fn serve<Stranger, Accepting, Admitting>(
-    accept: impl Fn() -> Accepting,
-    admit: impl Fn(Stranger) -> Admitting,
-) where
-    Accepting: Future<Output = io::Result<Stranger>>,
-    Admitting: Future<Output = io::Result<()>> + Send + 'static,
-{
-    let places = Arc::new(Semaphore::new(MAX_HANDSHAKES));
-    while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok(stranger) = accept().await else {
-            // Out of descriptors, most likely; trying again at once would spin.
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
-        };
-        let admitting = tokio::time::timeout(HANDSHAKE_TIMEOUT, admit(stranger));
-        tokio::spawn(async move {
-            if let Ok(Err(cause)) = admitting.await {
-                tracing::debug!("refused a link: {cause}");
-            }
-            drop(place);
         });
     }
 }

@@ -40,13 +40,6 @@ pub enum Transport {
 }
 
 impl Transport {
-    const NAMES: [(Self, &str); 4] = [
-        (Self::Auto, "auto"),
-        (Self::Quic, "quic"),
-        (Self::Tcp, "tcp"),
-        (Self::TcpPlain, "tcp-plain"),
-    ];
-
     fn tcp_kind(self) -> Option<LinkKind> {
         match self {
             Self::Auto | Self::Quic => None,
@@ -60,16 +53,24 @@ impl FromStr for Transport {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let found = Self::NAMES.into_iter().find(|(_, name)| name.eq_ignore_ascii_case(text));
-        found
-            .map(|(transport, _)| transport)
-            .ok_or_else(|| format!("{text:?} is not a transport; use auto, quic, tcp or tcp-plain"))
+        match text.to_ascii_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "quic" => Ok(Self::Quic),
+            "tcp" => Ok(Self::Tcp),
+            "tcp-plain" => Ok(Self::TcpPlain),
+            _ => Err(format!("{text:?} is not a transport; use auto, quic, tcp or tcp-plain")),
+        }
     }
 }
 
 impl fmt::Display for Transport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(Self::NAMES[*self as usize].1)
+        formatter.write_str(match self {
+            Self::Auto => "auto",
+            Self::Quic => "quic",
+            Self::Tcp => "tcp",
+            Self::TcpPlain => "tcp-plain",
+        })
     }
 }
 
@@ -130,7 +131,7 @@ impl Fabric {
         contact: &mut Contact,
     ) -> io::Result<Self> {
         let socket = config.binding.udp()?;
-        let tcp = config.transport.tcp_kind().map(|_| config.binding.tcp()).transpose()?;
+        let tcp = config.transport.tcp_kind().map(|_| config.binding.tcp(&[])).transpose()?;
         contact.quic_port = socket.local_addr()?.port();
         contact.tcp_port = tcp.as_ref().and_then(|tcp| Some(tcp.local_addr().ok()?.port()));
         let tcp = tcp.map(tokio::net::TcpListener::from_std).transpose()?;

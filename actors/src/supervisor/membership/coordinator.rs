@@ -200,7 +200,8 @@ impl Membership {
             return;
         }
         self.screen_applicants();
-        if let Some(report) = self.trouble().find(|report| self.is_fatal(report)) {
+        let fatal = self.trouble().find(|report| self.is_fatal(report));
+        if let Some(report) = fatal {
             return self.end(report, true);
         }
         self.review_shortage();
@@ -216,17 +217,12 @@ impl Membership {
     }
 
     /// What has been reported, then who has fallen silent.
-    fn trouble(&self) -> std::vec::IntoIter<Report> {
+    fn trouble(&self) -> impl Iterator<Item = Report> {
         let direct =
             self.members().filter(|member| member.launcher().is_none() && !self.has_left(member));
         let silent =
             direct.filter_map(|member| Some(lost(member, self.liveness.suspicion(member.id)?)));
-        self.reports
-            .iter()
-            .map(|(report, _)| report.clone())
-            .chain(silent)
-            .collect::<Vec<_>>()
-            .into_iter()
+        self.reports.iter().map(|(report, _)| report.clone()).chain(silent)
     }
 
     fn outsiders_of(&self, launcher: &Member) -> Option<&Outsiders> {
@@ -277,7 +273,9 @@ impl Membership {
         let is_running = draft.roster().ranks().any(|rank| !self.has_left(rank));
         let is_full_set =
             absent.is_empty() && (self.is_elastic() || children.len() == roster.world_size);
-        if if is_running { self.is_elastic() } else { is_full_set && !children.is_empty() } {
+        let admits_children =
+            if is_running { self.is_elastic() } else { is_full_set && !children.is_empty() };
+        if admits_children {
             // A strict job's program may join again, once all of its earlier ranks have left.
             finished().for_each(|rank| draft.remove(rank.id, None));
             children.into_iter().for_each(|(launcher, child)| draft.admit(child, Some(launcher)));
@@ -342,7 +340,7 @@ impl Membership {
             let message = causes.fold(missing, |message, cause| format!("{message}; {cause}"));
             let status = self.office.first_failed.map_or(1, |(_, status)| status);
             let failure = Failure::Shortage { message, status };
-            self.end(Report { culprits: Vec::new(), failure }, true);
+            self.end(Report::fatal(failure), true);
         } else if self.office.notice_is_due(waited) {
             self.outputs
                 .push(Output::Notice(format!("waiting for {}: {missing}", show_duration(waited))));

@@ -46,6 +46,11 @@ impl Membership {
         false
     }
 
+    pub(super) fn greet_neighbours(&mut self) {
+        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
+        neighbours.into_iter().for_each(|node| self.greet(node));
+    }
+
     /// Says to `node` what this node's state calls for.
     pub(super) fn greet(&mut self, node: NodeId) {
         if self.is_over() || self.member(node).is_none() {
@@ -139,13 +144,8 @@ impl Membership {
             let who = doubted.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
             let who = if who.is_empty() { "the coordinator".into() } else { who };
             let ranks = doubted.iter().flat_map(|voter| voter.ranks()).collect();
-            self.end(
-                Report {
-                    culprits: Vec::new(),
-                    failure: Failure::Lost { who, ranks, how: Loss::Other(how) },
-                },
-                false,
-            );
+            let failure = Failure::Lost { who, ranks, how: Loss::Other(how) };
+            self.end(Report::fatal(failure), false);
         }
     }
 }

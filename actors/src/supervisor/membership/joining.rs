@@ -143,7 +143,7 @@ impl Membership {
 
     fn give_up(&mut self, failure: Failure) {
         let tell_applicants = self.office.founder.is_some() && self.told.0.is_none();
-        self.end(Report { culprits: Vec::new(), failure }, tell_applicants);
+        self.end(Report::fatal(failure), tell_applicants);
     }
 
     /// Leaves before the job's end, so that the others need not wait for a timeout.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use noderun_transport::NodeId;
 
 use super::message::{Beat, Message};
-use super::{Event, Membership, Output, Phase};
+use super::{Event, Membership, Phase};
 
 /// A coordinating rank waits this long for the others before it hands over. Ranks mostly finish
 /// together, and a hand-over makes every one of them dial the next.
@@ -77,11 +77,7 @@ impl Membership {
             let may_go = self.reports.is_empty()
                 && (!self.is_coordinator() || others_are_done || waited > LINGER);
             if may_go && self.done.insert(self.me.id) {
-                self.liveness
-                    .watched()
-                    .collect::<Vec<_>>()
-                    .into_iter()
-                    .for_each(|node| self.greet(node));
+                self.greet_neighbours();
                 self.update_watch();
             }
             if waited > FAREWELL_PATIENCE || self.is_waiting_to_leave() && self.upstream().is_none()
@@ -106,9 +102,6 @@ impl Membership {
 
     /// Every launcher, or every rank, has finished.
     pub(super) fn conclude(&mut self) {
-        self.phase = Phase::Finished;
-        self.outputs.push(Output::Event(Event::Finished));
-        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
-        neighbours.into_iter().for_each(|node| self.answer_when_over(node));
+        self.stop(Event::Finished, Phase::Finished);
     }
 }

@@ -134,6 +134,13 @@ impl From<&Settings> for Manners {
     }
 }
 
+impl Report {
+    /// A report that no job can go on after.
+    pub fn fatal(failure: Failure) -> Self {
+        Self { culprits: Vec::new(), failure }
+    }
+}
+
 impl Applicant {
     pub(super) fn as_member(&self, role: Role) -> Member {
         Member {

@@ -209,7 +209,7 @@ impl Membership {
             return;
         }
         self.reconsider();
-        self.liveness.watched().collect::<Vec<_>>().into_iter().for_each(|node| self.greet(node));
+        self.greet_neighbours();
         self.repeat_application();
         self.canvass();
     }
@@ -366,8 +366,13 @@ impl Membership {
         if self.is_over() {
             return;
         }
-        self.outputs.push(Output::Event(Event::Failed(report.failure.clone())));
-        self.phase = Phase::Failed(report, for_all);
+        self.stop(Event::Failed(report.failure.clone()), Phase::Failed(report, for_all));
+    }
+
+    /// Enters a last phase, and tells the node and its neighbours.
+    fn stop(&mut self, event: Event, phase: Phase) {
+        self.outputs.push(Output::Event(event));
+        self.phase = phase;
         let neighbours: Vec<NodeId> = self.liveness.watched().collect();
         neighbours.into_iter().for_each(|node| self.answer_when_over(node));
     }

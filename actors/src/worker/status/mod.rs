@@ -104,7 +104,7 @@ impl Snapshot {
         };
         Self {
             activity: desk.journal.activity_in_world(),
-            links: node.fabric().links(),
+            links: node.fabric().map_or_else(Vec::new, |fabric| fabric.links()),
             cpus: (own - own_before) / seconds,
             children: children.into_iter().flatten().map(with_cpus).collect(),
         }

@@ -87,6 +87,12 @@ fn ports(rendezvous: &[Address], options: &Options, settings: &Settings) -> Tabl
     if matches!(settings.transport, Transport::Tcp | Transport::TcpPlain) {
         table.row(["TCP", &free, "every host", "one for each rank"]);
     }
+    table.row([
+        "TCP",
+        &free,
+        "every host",
+        "optional: one for the launcher, to notice a kill soon",
+    ]);
     let master = options.master_port.map_or(port, |port| port.to_string());
     table.row(["TCP", &master, &host, "MASTER_PORT, only if the program itself uses it"]);
     table

@@ -76,6 +76,7 @@ impl<'a> Setup<'a> {
         let config = Config {
             job_name: layout.job_name.clone(),
             rendezvous: layout.rendezvous.iter().map(Address::to_string).collect(),
+            master_port: options.master_port,
             settings,
             ..Config::new(Seat::Launcher { node_rank, nnodes, world_size, slots }, secret)
         };

@@ -15,9 +15,8 @@ use quinn_proto::{
 
 use super::session::Session;
 use crate::NodeId;
-use crate::endpoint::{
-    HANDSHAKE_TIMEOUT, MAX_HANDSHAKES, MAX_PAYLOAD, QuicSettings, payload_toward,
-};
+use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
+use crate::endpoint::{MAX_PAYLOAD, QuicSettings, payload_toward};
 use crate::identity::{DATA, server_name};
 use crate::link::closed;
 
