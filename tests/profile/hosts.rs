@@ -166,7 +166,7 @@ fn a_host_that_falls_silent_is_named_and_keeps_its_own_traces() {
         );
     }
     assert!(summary(&first)["job"]["missing_ranks"].as_array().unwrap().contains(&json!(2)));
-    first.stderr_has("rank 2 on host2: incomplete");
+    first.stderr_has("there is no trace of rank 2 on host2");
 }
 
 #[test]

@@ -111,6 +111,27 @@ fn another_program_s_traces_are_carried_though_the_job_fails() {
     assert_eq!(summary["job"]["missing_ranks"], json!([1]));
 }
 
+/// Leaves a trace of one event, and fails the first time that it runs as the last rank.
+const FAILS_ONCE: &str = r#"echo "[{\"ph\":\"X\",\"ts\":$(date +%s)000000,\"dur\":1}]" >"$NODERUN_PROFILE_DIR/$$.json"
+    if [ $((RANK + 1)) = "$WORLD_SIZE" ]; then mkdir failed 2>&- && exit 3; touch again; fi
+    until [ -e again ]; do sleep 0.05; done"#;
+
+#[test]
+fn each_attempt_of_a_restarted_job_has_a_profile() {
+    let job = noderun("--max-restarts 1 --profile --run-dir run sh -c").arg(FAILS_ONCE);
+    let outcome = job.run().succeeds().stderr_has("before this one is now run/profile.1");
+    let failed = read_json(outcome.dir().join("run/profile.1/summary.json"));
+    assert_eq!(failed["job"]["missing_ranks"], json!([0]));
+    assert_eq!(summary(&outcome)["job"]["missing_ranks"], json!([]));
+}
+
+#[test]
+fn an_elastic_job_has_one_profile_with_both_lives_of_a_restarted_rank() {
+    let job = noderun("-n 2 --min-world-size 1 --max-restarts 1 --profile --run-dir run sh -c");
+    let summary = summary(&job.arg(FAILS_ONCE).run().succeeds());
+    assert_eq!([0, 1].map(|rank| &summary["ranks"][rank]["complete_events"]), [1, 2]);
+}
+
 #[test]
 fn a_program_without_a_trace_is_told_what_to_add() {
     let outcome = noderun("-n 2 --profile true").run().succeeds();

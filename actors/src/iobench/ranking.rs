@@ -76,14 +76,13 @@ pub fn rank<'a>(speeds: impl IntoIterator<Item = Speed<'a>>) -> Ranking {
     };
     // A two-sample t test at 95 %, on the variance pooled over all the leaders.
     let deviation = (squares.iter().sum::<f64>() / freedom as f64).sqrt();
-    let margin = |count: usize| {
-        let spread = (1.0 / best.repeats as f64 + 1.0 / count.max(1) as f64).sqrt();
-        (student_t(freedom) * deviation * spread).max(LEAST_NOISE * best.score())
-    };
+    let standard_error = deviation * (2.0 / best.repeats as f64).sqrt();
+    let margin = (student_t(freedom) * standard_error).max(LEAST_NOISE * best.score());
+    // A setting with one run gets no wider margin, or it could tie where a faster leader does not.
     for other in others {
-        other.tied = best.score() - other.score() <= margin(other.repeats);
+        other.tied = best.score() - other.score() <= margin;
     }
-    let noise = Some(margin(best.repeats) / best.score());
+    let noise = Some(margin / best.score());
     Ranking { places, noise }
 }
 
@@ -150,8 +149,8 @@ mod tests {
             (1, Read, 9.0, &[0.9, 1.0, 1.1]),
             (2, Read, 2.1, &[1.9, 2.0, 2.1]),
             (3, Read, 2.0, &[1.8, 1.9, 2.0]),
-            (4, Read, 1.75, &[]),
-            (5, Read, 1.5, &[]),
+            (4, Read, 1.85, &[]),
+            (5, Read, 1.75, &[]),
         ]);
         assert_eq!(order(&ranking), [(2, false), (3, true), (1, false), (4, true), (5, false)]);
         // 2.447 × 0.1 × √(2/3), of a best speed of 2.

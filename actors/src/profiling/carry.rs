@@ -65,8 +65,13 @@ pub struct Holding {
 pub enum Carried {
     /// On the first host.
     Away,
-    /// In this profile folder, with all others that could be had.
-    Here(PathBuf),
+    /// On this host, with all others that could be had.
+    Here {
+        /// The profile.
+        folder: PathBuf,
+        /// The new name of the profile that had this one's before.
+        earlier: Option<PathBuf>,
+    },
 }
 
 impl Holding {
@@ -129,7 +134,7 @@ impl Holding {
         }
         match earlier.iter().find(|peer| !silent.contains_key(&peer.id)) {
             Some(first) => self.send(first.id, give_up).map(|()| Carried::Away),
-            None => self.receive(silent, give_up).map(Carried::Here).map_err(|why| why.to_string()),
+            None => self.receive(silent, give_up).map_err(|why| why.to_string()),
         }
     }
 
@@ -143,7 +148,7 @@ impl Holding {
         let replies =
             post.clone().run(async move { post.ask_all(asked, ReadClock, patience).await });
         let silent =
-            |(id, reply): (_, Result<_, _>)| Some((id, format!("its host {}", reply.err()?)));
+            |(id, reply): (_, Result<_, _>)| Some((id, format!("that host {}", reply.err()?)));
         let replies = replies.unwrap_or_else(|| vec![Err(PostError::Gone); ids.len()]);
         ids.into_iter().zip(replies).filter_map(silent).collect()
     }
@@ -185,7 +190,7 @@ impl Holding {
         &self,
         mut silent: BTreeMap<NodeId, String>,
         give_up: &dyn Fn() -> bool,
-    ) -> io::Result<PathBuf> {
+    ) -> io::Result<Carried> {
         let (station, me) = (&self.station, self.station.node.id());
         let everyone = station.peers();
         let is_rank = everyone.iter().any(|peer| peer.rank().is_some());
@@ -264,16 +269,15 @@ impl Holding {
     }
 
     /// Renames the folder to `profile`, and an earlier one of that name to `profile.<n>`.
-    fn publish(&self) -> io::Result<PathBuf> {
-        let profile = self.run_dir.join(PROFILE_FOLDER);
+    fn publish(&self) -> io::Result<Carried> {
+        let folder = self.run_dir.join(PROFILE_FOLDER);
         let mut spare = (1..u32::MAX).map(|n| self.run_dir.join(format!("{PROFILE_FOLDER}.{n}")));
-        if profile.exists()
-            && let Some(spare) = spare.find(|path| !path.exists())
-        {
-            fs::rename(&profile, spare)?;
+        let earlier = if folder.exists() { spare.find(|path| !path.exists()) } else { None };
+        if let Some(earlier) = &earlier {
+            fs::rename(&folder, earlier)?;
         }
-        fs::rename(&self.folder, &profile)?;
-        Ok(profile)
+        fs::rename(&self.folder, &folder)?;
+        Ok(Carried::Here { folder, earlier })
     }
 }
 

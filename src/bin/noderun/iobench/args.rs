@@ -8,10 +8,15 @@ use anyhow::{Context, ensure};
 use noderun::iobench::{Direction, Engine, Plan, Setting, Size};
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
-const EXAMPLE: &str = "Example:\n  noderun iobench --nvme-dir /mnt/nvme --io-size 1G";
+const AFTER_HELP: &str = "\
+Launch options apply too: --hosts A,B sweeps each host, and --run-dir says where the report goes.
 
+Example:
+  noderun iobench --nvme-dir /mnt/nvme --io-size 1G";
+
+/// The arguments of `noderun iobench`.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLE)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// A folder on the drive to measure
     #[arg(long, alias = "nvme_dir", value_name = "DIR", conflicts_with_all = ["summary", "metric"])]

@@ -57,14 +57,16 @@ impl Courier {
         let Some(holding) = self.0 else { return };
         match holding.finish(interrupted) {
             Ok(Carried::Away) => {}
-            Ok(Carried::Here(folder)) if interrupted() => {
-                output::note(format_args!(
-                    "For the report, run: noderun profile {}",
-                    folder.display()
-                ));
-            }
-            Ok(Carried::Here(folder)) => {
-                if let Err(error) = conclude(&folder) {
+            Ok(Carried::Here { folder, earlier }) => {
+                if let Some(earlier) = earlier {
+                    let earlier = shorten(&earlier).display();
+                    output::note(format_args!("The profile before this one is now {earlier}"));
+                }
+                let folder = shorten(&folder);
+                if interrupted() {
+                    let folder = folder.display();
+                    output::note(format_args!("For the report, run: noderun profile {folder}"));
+                } else if let Err(error) = conclude(folder) {
                     output::warn(printable(&format!("the profile is incomplete: {error:#}")));
                 }
             }
@@ -76,9 +78,13 @@ impl Courier {
     }
 }
 
+/// From the working folder, if it lies within that.
+fn shorten(path: &Path) -> &Path {
+    path.strip_prefix(std::env::current_dir().unwrap_or_default()).unwrap_or(path)
+}
+
+/// Prints the summary of the traces in `folder`, and writes the outputs beside them.
 fn conclude(folder: &Path) -> anyhow::Result<()> {
-    let current = std::env::current_dir().unwrap_or_default();
-    let folder = folder.strip_prefix(current).unwrap_or(folder);
     let inputs = Inputs::read(&[folder.to_owned()])?;
     if inputs.is_empty() {
         super::warn(&inputs.warnings);

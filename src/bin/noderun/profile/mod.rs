@@ -39,10 +39,15 @@ const FUSED_FILE: &str = "fused.json";
 /// The terminal shows this many warnings, and the report all.
 const MAX_WARNINGS: usize = 20;
 const MAX_THREADS: usize = 8;
+const AFTER_HELP: &str = "\
+To record a job and get the same report, launch it with --profile.
 
-/// Merge traces and node records into one timeline and a report, and name the straggler
+Example:
+  noderun profile traces/ --out merged";
+
+/// The arguments of `noderun profile`.
 #[derive(clap::Args, Debug)]
-#[command(after_help = "Example:\n  noderun profile traces/ --out merged")]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// Chrome-format traces (plain or gzipped), node records, or folders of them
     #[arg(value_name = "PATH", required = true)]

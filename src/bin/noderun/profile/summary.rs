@@ -89,6 +89,7 @@ fn lateness(rank: &Rank) -> Option<String> {
     ))
 }
 
+/// The tables that a terminal shows, and the verdict.
 pub fn text(analysis: &Analysis) -> String {
     let stages =
         analysis.records.as_ref().filter(|r| analysis.ranks.is_empty() || r.fused().len() > 1);

@@ -56,6 +56,7 @@ fn rank_cell(rank: &Rank) -> String {
     rank.source.rank.map_or_else(|| rank.source.name(), |rank| rank.to_string())
 }
 
+/// Where each rank's time went.
 pub fn ranks(analysis: &Analysis) -> Table {
     let header = [
         "rank",
@@ -91,6 +92,7 @@ pub fn ranks(analysis: &Analysis) -> Table {
     Table { marked, ..Table::new(2, &header, analysis.ranks.iter().map(row)) }
 }
 
+/// The straggler against its peers, phase by phase.
 pub fn evidence(analysis: &Analysis, straggler: &Straggler) -> Table {
     let phases = straggler.phases.iter().filter(|p| p.own_ns.max(p.peers_ns) > 0.0).take(TOP);
     let rows = phases.map(|phase| {
@@ -103,6 +105,7 @@ pub fn evidence(analysis: &Analysis, straggler: &Straggler) -> Table {
     Table { marked, ..table }
 }
 
+/// The longest phases, over the whole recording.
 pub fn phases(ranks: &[Rank]) -> Table {
     let names: BTreeSet<_> = ranks.iter().flat_map(|rank| rank.times.phases.keys()).collect();
     let row = |name: &String| {
@@ -121,7 +124,8 @@ pub fn phases(ranks: &[Rank]) -> Table {
         ];
         (typical as i64, cells)
     };
-    let header = ["phase", "median rank", "longest", "memory at start", "peak memory"];
+    let header =
+        ["phase", "total on the median rank", "longest total", "memory at start", "peak memory"];
     Table::new(1, &header, largest(names.into_iter().map(row).collect()))
 }
 
@@ -142,6 +146,7 @@ pub fn totals(ranks: &[Rank], title: &str, pick: impl Fn(&Times) -> &Named<Total
     Table::new(1, &[title, "count", "size", "total", "mean"], rows)
 }
 
+/// The time of each rank's accelerator.
 pub fn devices(ranks: &[Rank]) -> Table {
     let row = |rank: &Rank| {
         let device = rank.times.device?;
@@ -156,6 +161,7 @@ pub fn devices(ranks: &[Rank]) -> Table {
     Table::new(1, &header, ranks.iter().filter_map(row))
 }
 
+/// The offset of each clock that is known.
 pub fn clocks(ranks: &[Rank]) -> Table {
     let alike =
         |a: &Rank, b: &Rank| (&a.source.host, a.source.clock) == (&b.source.host, b.source.clock);

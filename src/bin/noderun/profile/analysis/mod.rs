@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 
 pub use activity::{Named, Total};
 pub use intervals::{Intervals, Span};
-use noderun::profile::Profile;
+use noderun::profile::{Missing, Profile};
 pub use scan::Scan;
 pub use sources::{Clock, Source};
 pub use statistics::median;
@@ -38,6 +38,7 @@ pub struct Analysis {
     pub warnings: Vec<String>,
 }
 
+/// One rank, or one trace that states none.
 pub struct Rank {
     pub source: Source,
     pub times: Times,
@@ -95,29 +96,45 @@ impl Analysis {
         ranks.into_iter().collect()
     }
 
+    /// Puts what the profile lacks ahead of the other warnings.
     fn warn_of_gaps(&mut self) {
-        let sources = || self.ranks.iter().map(|rank| &rank.source);
-        let mut gaps = Vec::new();
-        let problem = |source: &Source| match &source.problem {
-            Some(problem) => Some(format!("incomplete: {problem}")),
-            None => source.files.is_empty().then(|| "no trace was left".into()),
+        let gaps = [self.absent_ranks(), self.other_gaps()].concat();
+        self.warnings.splice(0..0, gaps);
+        let mut seen = BTreeSet::new();
+        self.warnings.retain(|warning| seen.insert(warning.clone()));
+    }
+
+    /// One warning for each run of ranks that lack the same thing for the same reason.
+    fn absent_ranks(&self) -> Vec<String> {
+        let lack = |Rank { source, .. }: &Rank| {
+            (source.host.clone(), source.problem.clone(), source.files.is_empty())
         };
-        let alike = |a: &Rank, b: &Rank| {
-            a.source.host == b.source.host && problem(&a.source) == problem(&b.source)
-        };
-        for run in self.ranks.chunk_by(alike) {
+        let (mut gaps, mut explained) = (Vec::new(), BTreeSet::new());
+        for run in self.ranks.chunk_by(|a, b| lack(a) == lack(b)) {
             let ranks: Vec<_> = run.iter().filter_map(|rank| rank.source.rank).collect();
-            if let Some(problem) = problem(&run[0].source).filter(|_| !ranks.is_empty()) {
-                gaps.push(format!("{}: {problem}", show::ranks_on(&ranks, &run[0].source.host)));
+            let (host, problem, is_empty) = lack(&run[0]);
+            let who = show::ranks_on(&ranks, &host);
+            gaps.push(match (problem, is_empty) {
+                (Some(why), true) => format!("there is no trace of {who}: {why}"),
+                (Some(why), false) => format!("the trace of {who} is incomplete: {why}"),
+                (None, true) => format!("{who} left no trace"),
+                (None, false) => continue,
+            });
+            explained.extend(ranks);
+        }
+        let unrecorded = self.records.iter().flat_map(|records| &records.missing);
+        for Missing { node, host, ranks, reason, .. } in unrecorded {
+            if ranks.is_empty() || !ranks.iter().all(|rank| explained.contains(rank)) {
+                let who = show::ranks_on(ranks, host);
+                gaps.push(format!("node {node} lacks the record of {who}: {reason}"));
             }
         }
-        for missing in self.records.iter().flat_map(|records| &records.missing) {
-            let who = show::ranks_on(&missing.ranks, &missing.host);
-            gaps.push(format!(
-                "node {} lacks the record of {who}: {}",
-                missing.node, missing.reason
-            ));
-        }
+        gaps
+    }
+
+    fn other_gaps(&self) -> Vec<String> {
+        let sources = || self.ranks.iter().map(|rank| &rank.source);
+        let mut gaps = Vec::new();
         let dropped = sources().fold(0u64, |sum, source| sum.saturating_add(source.dropped_events));
         if dropped > 0 {
             gaps.push(format!(
@@ -134,9 +151,7 @@ impl Analysis {
                 "the job had {world_size} ranks, and only {present} left a trace here"
             ));
         }
-        self.warnings.splice(0..0, gaps);
-        let mut seen = BTreeSet::new();
-        self.warnings.retain(|warning| seen.insert(warning.clone()));
+        gaps
     }
 }
 
