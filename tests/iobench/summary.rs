@@ -85,6 +85,19 @@ fn the_slow_host_is_flagged_and_host_names_stay_text() {
 }
 
 #[test]
+fn a_host_is_not_slow_if_its_own_noise_explains_the_gap() {
+    for (repeats, is_slow) in [([0.99, 1.0, 1.01], true), ([0.5, 1.0, 1.5], false)] {
+        let (site, setting) = (Site::new(""), "block_overlap_t1_p2_d4_bs128K");
+        write_logs(&site, "logs/b", setting, 2.0, 0.0);
+        let repeats = repeats.map(|speed| format!("Repeat Speed = {speed} GiB/s\n")).concat();
+        let log = format!("logs/a/_aio_bench_read_logs/read_{setting}.txt");
+        site.write(&log, format!("E2E Read Speed = 1 GB/sec\n{repeats}"));
+        let rows = site.noderun("iobench --summary --log-dir logs --json").run().succeeds().json();
+        assert_eq!([&rows[2]["slow"], &rows[3]["slow"]], [is_slow, false]);
+    }
+}
+
+#[test]
 fn logs_of_format_1_still_give_the_same_results() {
     let fixture = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/iobench-v1");
     let site = Site::new("");

@@ -4,7 +4,7 @@ use noderun::iobench::{Direction, Place, Ranking, Run, Setting, Storage};
 use noderun_actors::iobench::{Speed, rank};
 use serde::Serialize;
 
-/// A host is slow below this share of the others' median speed.
+/// A host is slow below this share of the others' median speed, unless its noise explains that.
 const SLOW_SHARE: f64 = 0.8;
 
 /// One run. DeepSpeed's logs give only the first three fields.
@@ -177,7 +177,9 @@ pub fn flag_slow_hosts(hosts: &mut [Host]) {
             // The lower middle, so that one very fast host does not make the rest look slow.
             let median = speeds.get(speeds.len().checked_sub(1)? / 2)?;
             let share = hosts[index].best_speed(direction)? / median;
-            (share < SLOW_SHARE).then(|| format!("{direction}s at {:.0} %", share * 100.0))
+            let with_luck = share * (1.0 + hosts[index].ranking.noise.unwrap_or(0.0));
+            (share < SLOW_SHARE && with_luck < 1.0)
+                .then(|| format!("{direction}s at {:.0} %", share * 100.0))
         };
         let lags: Vec<_> =
             [Direction::Read, Direction::Write].into_iter().filter_map(lag).collect();

@@ -24,7 +24,7 @@ pub fn verdict(analysis: &Analysis) -> Vec<String> {
                 .into()
         }
         ..MIN_STEPS => format!(
-            "No straggler is named: the ranks share {compared}, and that takes {MIN_STEPS}."
+            "No straggler is named: the ranks share {compared}, and a verdict takes {MIN_STEPS}."
         ),
         _ => format!(
             "No straggler: over {compared}, no rank was steadily {} slower than its peers.",
