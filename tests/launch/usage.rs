@@ -23,6 +23,8 @@ fn contradictions_are_refused_before_anything_starts() {
         ("--hosts localhost --node-rank 0", "list of hosts"),
         ("--hosts localhost:x", "number of slots"),
         ("--hostfile nowhere", "host file nowhere"),
+        ("--servers 1", "need --rendezvous"),
+        ("--scheduler", "need --rendezvous"),
         ("--remote-shell rsh", "need --hosts"),
         ("--transport pigeon", "--transport"),
         ("--port-range 9-1", "--port-range"),
@@ -107,7 +109,7 @@ fn every_command_has_a_short_help_page_that_ends_with_an_example_and_is_complete
     for command in commands.iter().map(String::as_str).chain([""]) {
         let outcome = noderun(&format!("{command} --help")).run().succeeds();
         let last = outcome.stdout.trim_end().rsplit("\n\n").next().unwrap();
-        assert!(outcome.stdout.lines().count() <= 80, "{outcome}");
+        assert!(outcome.stdout.lines().count() <= 90, "{outcome}");
         assert!(last.starts_with("Example") && last.contains("noderun "), "{outcome}");
         assert!(last.contains(command), "{outcome}");
     }

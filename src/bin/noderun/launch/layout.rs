@@ -66,6 +66,11 @@ impl Layout {
             layout.find_rendezvous(options, variables, settings, is_nested)?;
             layout.find_node_rank(options, variables, settings)?;
         }
+        let is_found = !layout.rendezvous.is_empty() || layout.dmlc.is_some();
+        ensure!(
+            is_found || !settings.scheduler && settings.servers == 0,
+            "--scheduler and --servers need --rendezvous HOST:PORT, the same that `noderun serve` is given"
+        );
         let chosen = options.job_id.as_deref().or(variables.get(environment::JOB_ID));
         layout.job_name = environment::job_name(chosen, layout.outer.as_ref());
         layout.check_counts()?;

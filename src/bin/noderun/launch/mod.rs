@@ -31,6 +31,7 @@ use setup::Setup;
 pub use ssh::REQUEST_FLAG;
 pub use ssh::remote::become_launcher;
 use ssh::{Fleet, remote};
+pub use summary::{failing_status, headline};
 
 /// An error in the options or the input, found before any rank started: exit status 2.
 #[derive(Debug, thiserror::Error)]

@@ -14,8 +14,7 @@ use crate::output::printable;
 /// Tells of an attempt's first cause, apart from all that followed, and gives the exit status.
 pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option<u32>) -> u8 {
     let Failed { cause, errors, stopped, is_speaker, .. } = failed;
-    let status = cause.exit_status();
-    let status = u8::try_from(status).ok().filter(|&status| status != 0).unwrap_or(1);
+    let status = failing_status(cause.exit_status());
     if status == 128 + Signal::SIGPIPE as u8 && console.stdout_failure().is_some() {
         // As with `| head`: the reader has all that it wanted.
         return if setup.job.is_some() { 0 } else { status };
@@ -28,13 +27,11 @@ pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option
         Failure::Setup(_) | Failure::Join(_) if setup.assignment.is_some() => {
             format!("noderun: error: on {}: {cause}", host_name())
         }
-        Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
-        Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
         // The other hosts of an elastic job may be going on.
         Failure::Lost { .. } if setup.config.settings.min_world_size.is_some() => {
             format!("noderun: this host's part in the job has ended: {cause}")
         }
-        _ => format!("noderun: the job failed: {cause}"),
+        _ => headline(cause),
     };
     if let Failure::Exited { rank, exit, .. } = cause {
         text += &details(*rank, exit, setup);
@@ -52,6 +49,20 @@ pub fn report(failed: &Failed, setup: &Setup, console: &Console, restart: Option
     }
     console.say(text);
     status
+}
+
+/// The first line about a job's bad end.
+pub fn headline(cause: &Failure) -> String {
+    match cause {
+        Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
+        Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
+        _ => format!("noderun: the job failed: {cause}"),
+    }
+}
+
+/// `status` as one that a process can exit with, and that nobody takes for a success.
+pub fn failing_status(status: i32) -> u8 {
+    u8::try_from(status).ok().filter(|&status| status != 0).unwrap_or(1)
 }
 
 /// Whether a rank's error is this cause, or what the cause says about it.

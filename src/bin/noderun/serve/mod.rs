@@ -6,16 +6,17 @@ use std::fmt;
 
 use anyhow::{Result, anyhow, bail};
 use noderun_actors::environment::{self, Address, Dmlc, DmlcRole, Variables};
-use noderun_actors::{Config, Failure, Seat, Secret, Settings};
+use noderun_actors::{Config, Seat, Secret, Settings};
 
 use self::watch::Watch;
 use crate::cli::{Options, SettingOptions};
-use crate::launch::BadUsage;
+use crate::launch::{BadUsage, failing_status, headline};
 use crate::output;
 
 const EXAMPLES: &str = "Examples:
   noderun serve scheduler --rendezvous hub.example.org:29400    for launchers with --scheduler
-  noderun serve server --rendezvous node0:29400                 for launchers with --servers N";
+  noderun serve server --rendezvous node0:29400                 for launchers with --servers N
+  noderun serve both --rendezvous hub.example.org:29400         for launchers with both options";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES, mut_args = hide_what_launchers_decide)]
@@ -118,14 +119,9 @@ fn serve(
             output::note("noderun: the job has finished");
             return Ok(0);
         };
-        let cause = &failed.cause;
-        output::note(match cause {
-            Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
-            Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
-            _ => format!("noderun: the job failed: {cause}"),
-        });
+        output::note(headline(&failed.cause));
         if !failed.may_restart || config.attempt == max_restarts {
-            return Ok(u8::try_from(failed.status).ok().filter(|&status| status != 0).unwrap_or(1));
+            return Ok(failing_status(failed.status));
         }
         config.attempt += 1;
         output::note(format_args!(

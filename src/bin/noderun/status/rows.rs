@@ -58,7 +58,7 @@ pub struct Call {
     pub call: String,
     pub location: String,
     pub seconds: f64,
-    pub waiting_for: Vec<usize>,
+    pub waiting_for: BTreeSet<usize>,
 }
 
 #[derive(Serialize)]
@@ -177,7 +177,7 @@ impl Row {
             call: running.call.clone(),
             location: running.location.clone(),
             seconds: running.elapsed.as_secs_f64(),
-            waiting_for: running.waiting_on.clone(),
+            waiting_for: running.waiting_on.iter().copied().collect(),
         }));
         self.calls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         self.last_call = activity.last_call().map(ToString::to_string);
