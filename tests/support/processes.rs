@@ -27,7 +27,10 @@ pub(super) fn kill_marked(mark: &str) {
     let mut dying = Vec::new();
     poll(DEADLINE, || {
         let found = marked(mark);
-        found.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
+        // All are stopped first, so that none sees another die and begins to say goodbye.
+        for step in [Signal::SIGSTOP, Signal::SIGKILL] {
+            found.iter().rev().for_each(|&pid| signal(pid, step));
+        }
         dying.retain(|&pid| is_alive(pid) || threads(pid) > 1);
         dying.extend(found);
         dying.is_empty().then_some(())
