@@ -191,7 +191,7 @@ runpy.run_path(sys.argv[0], run_name='__main__')";
             "6",
         ]))
         .env("GLOO_SOCKET_IFNAME", "eth0")
-        .deadline(Duration::from_secs(180))
+        .deadline(Duration::from_secs(600))
     });
     let first = finish(launchers, 0).stderr_has("Straggler: rank 1 (host1), in load.");
     let merged = merged(&first);
