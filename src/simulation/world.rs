@@ -322,7 +322,7 @@ impl World {
         self.exit(self.rank(rank), ExitStatus::Signal(9));
     }
 
-    /// Ends all of a host's processes. If its kernel lives on, its closed ports tell of that.
+    /// Ends all of a host's processes. If its kernel lives on, their lifelines tell of that.
     pub fn crash_host(&mut self, host: NodeId, kernel_lives: bool) {
         self.processes
             .iter_mut()

@@ -57,7 +57,7 @@ fn rank_0_may_finish_while_the_others_work_on() {
     };
     ranks.remove(0).wait().succeeds();
     launchers[0].await_stdout("rank 0 finished");
-    // Long enough for a closed port to be noticed.
+    // Long enough for a closed lifeline to be noticed.
     std::thread::sleep(std::time::Duration::from_secs(1));
     job.release();
     assert_eq!(all_succeed(ranks.into_iter().chain(launchers)).matches("sums to 3").count(), 4);
