@@ -5,7 +5,7 @@ use std::time::Duration;
 use noderun_actors::supervisor::membership::message::Claim;
 use noderun_actors::{Failure, Loss};
 
-use super::world::{Faults, World};
+use super::world::{Faults, HEARTBEAT_TIMEOUT, World};
 
 fn seconds(count: u64) -> Duration {
     Duration::from_secs(count)
@@ -109,6 +109,16 @@ fn a_majority_outlives_its_coordinator_and_the_minority_says_why_it_stops() {
     for launcher in minority {
         assert!(world.failure(launcher).unwrap().to_string().contains("without a majority"));
     }
+}
+
+#[test]
+fn a_coordinator_that_leaves_early_is_replaced_before_any_timeout() {
+    let mut world = running(3, Some(2));
+    world.resign(world.launcher(0));
+    world.run(HEARTBEAT_TIMEOUT / 2);
+    let latest = world.rosters.values().last().unwrap();
+    assert_eq!(latest.ranks().flat_map(|rank| rank.rank()).collect::<Vec<_>>(), [2, 3, 4, 5]);
+    assert!(latest.losses[0].contains("left the job"), "{:?}", latest.losses);
 }
 
 #[test]

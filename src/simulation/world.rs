@@ -343,6 +343,11 @@ impl World {
         hosts.iter().for_each(|&host| self.at(host).cut_off_until = self.now + duration);
     }
 
+    pub fn resign(&mut self, node: NodeId) {
+        self.at(node).membership.resign();
+        self.carry_out(node);
+    }
+
     pub fn finish(&mut self, node: NodeId) {
         self.at(node).membership.finish();
         self.carry_out(node);

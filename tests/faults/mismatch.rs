@@ -156,8 +156,9 @@ fn ranks_that_wait_for_each_other_in_different_groups_are_shown_where_they_are()
 fn a_rank_that_finishes_without_the_last_call_is_named() {
     for transport in [Transport::Auto, Transport::Quic] {
         let run = |node: Node| {
-            node.world().barrier()?;
-            Ok(if node.rank() == 2 { None } else { node.world().barrier().err() })
+            // A slow rank may hear of it while it is still in the first call.
+            let calls = if node.rank() == 2 { 1 } else { 2 };
+            Ok((0..calls).try_for_each(|_| node.world().barrier()).err())
         };
         let errors = Node::builder().transport(transport).timeout(DEADLINE).local(4, run).unwrap();
         for rank in [0, 1, 3] {

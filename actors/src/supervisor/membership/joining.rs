@@ -7,9 +7,9 @@ use noderun_transport::{Contact, NodeId};
 
 use super::message::{Applicant, Claim, Message, Report};
 use super::seating::{self, Unfounded};
-use super::{Membership, Output, lost};
+use super::{Membership, Output, lost, resigned};
+use crate::Failure;
 use crate::units::show_duration;
-use crate::{Failure, Loss};
 
 /// Where this node has applied.
 #[derive(Default)]
@@ -149,10 +149,16 @@ impl Membership {
     /// Leaves before the job's end, so that the others need not wait for a timeout.
     pub fn resign(&mut self) {
         if let Some(me) = self.member(self.me.id) {
-            let report = lost(me, Loss::Other("left the job before its ranks had finished".into()));
+            let report = lost(me, resigned());
             let for_all = !self.is_elastic();
             self.add_report(report.clone());
             self.upstream().into_iter().for_each(|upstream| self.greet(upstream));
+            if !for_all && self.is_coordinator() && !self.is_over() {
+                // It has nobody to report to, and any of these may be next.
+                let others = self.liveness.watched().filter(|&node| !self.is_my_child(node));
+                let others: Vec<NodeId> = others.collect();
+                others.into_iter().for_each(|node| self.send(node, Message::Resign));
+            }
             self.end(report, for_all);
         } else {
             self.give_up(Failure::Join(format!(

@@ -14,12 +14,12 @@ pub(super) struct Liveness {
     /// wake up and blame everybody else.
     now: Duration,
     last_heard: BTreeMap<NodeId, Duration>,
-    gone: BTreeSet<NodeId>,
+    gone: BTreeMap<NodeId, Loss>,
 }
 
 impl Liveness {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, now: Duration::ZERO, last_heard: BTreeMap::new(), gone: BTreeSet::new() }
+        Self { timeout, now: Duration::ZERO, last_heard: BTreeMap::new(), gone: BTreeMap::new() }
     }
 
     pub fn now(&self) -> Duration {
@@ -63,17 +63,17 @@ impl Liveness {
         self.last_heard.get(&node).is_some_and(|&heard| heard > time)
     }
 
-    pub fn note_gone(&mut self, node: NodeId) {
-        self.gone.insert(node);
+    pub fn note_gone(&mut self, node: NodeId, how: Loss) {
+        self.gone.insert(node, how);
     }
 
     pub fn forget_gone(&mut self, keep: impl Fn(NodeId) -> bool) {
-        self.gone.retain(|&node| keep(node));
+        self.gone.retain(|&node, _| keep(node));
     }
 
     pub fn suspicion(&self, node: NodeId) -> Option<Loss> {
-        if self.gone.contains(&node) {
-            return Some(Loss::Vanished);
+        if let Some(how) = self.gone.get(&node) {
+            return Some(how.clone());
         }
         // Messages are stamped with the tick before them, hence the extra beat.
         let silent = self.now - *self.last_heard.get(&node)? > self.timeout + BEAT;

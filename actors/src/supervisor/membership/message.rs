@@ -38,6 +38,8 @@ pub enum Message {
     Farewell,
     /// The job has ended, for this first cause.
     Abort(Report),
+    /// The sender, who coordinated an elastic job, has left it early. The job goes on.
+    Resign,
 }
 
 /// A sign of life, with all that its sender wants its neighbours to know.

@@ -228,7 +228,7 @@ impl Membership {
 
     /// The process of `node` is known to have ended.
     pub fn gone(&mut self, node: NodeId) {
-        self.liveness.note_gone(node);
+        self.liveness.note_gone(node, Loss::Vanished);
         self.reconsider();
     }
 
@@ -272,6 +272,7 @@ impl Membership {
                 self.hear_vote(from, vote)
             }
             Message::Leave(done) => self.hear_leave(from, done),
+            Message::Resign => self.liveness.note_gone(from, resigned()),
             Message::Farewell if matches!(self.phase, Phase::Leaving(_)) => {
                 self.phase = Phase::Left
             }
@@ -420,6 +421,10 @@ impl Membership {
     fn is_coordinator(&self) -> bool {
         !self.is_child() && self.coordinator() == Some(self.me.id)
     }
+}
+
+fn resigned() -> Loss {
+    Loss::Other("left the job before its ranks had finished".into())
 }
 
 /// A report that `member` is lost.
