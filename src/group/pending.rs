@@ -79,7 +79,7 @@ impl Group {
     /// Starts any calls on this group, as in `start(move |group| group.all_gather(&own))`.
     ///
     /// Started calls run in order, and a blocking collective waits for them first. At most 4,096
-    /// may be pending on one group.
+    /// may be pending on one group. A call that `calls` itself starts on this group runs at once.
     #[track_caller]
     pub fn start<T: Send + 'static>(
         &self,

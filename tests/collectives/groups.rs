@@ -132,6 +132,16 @@ fn started_calls_end_without_being_waited_for_and_keep_their_order() {
 }
 
 #[test]
+fn a_started_call_may_start_another_and_wait_for_it() {
+    let outcome = job(Transport::Auto).local(2, |node| {
+        let outer = node.world().start(|world| world.start_all_reduce([1u32], Op::Sum).wait());
+        eventually("both end", Duration::from_secs(60), || outer.is_finished().then_some(()));
+        outer.wait()
+    });
+    assert_eq!(outcome.unwrap(), [[2]; 2]);
+}
+
+#[test]
 fn a_barrier_lets_nobody_through_before_all_have_come() {
     let arrived = AtomicUsize::new(0);
     let outcome = job(Transport::Auto).local(5, |node| {

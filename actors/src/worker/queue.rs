@@ -32,9 +32,14 @@ struct State {
 }
 
 impl Queue {
-    /// Adds a task.
+    /// Adds a task. One that another task adds runs at once, since that one may wait for it.
     pub fn push(self: &Arc<Self>, task: impl FnOnce() + Send + 'static) -> io::Result<()> {
         let mut state = self.state.lock();
+        if state.thread == Some(std::thread::current().id()) {
+            drop(state);
+            task();
+            return Ok(());
+        }
         if self.pending.load(Ordering::Relaxed) >= MAX_PENDING_CALLS {
             return Err(io::Error::other(format!(
                 "a group may have {MAX_PENDING_CALLS} calls pending; wait for some"
