@@ -6,8 +6,9 @@ use std::io;
 use noderun_transport::{Link, Links};
 
 use super::kernels::Kernel;
-use super::plan::Plan;
+use super::plan::{Lane, Plan};
 use super::schedule::Action;
+use super::sprint::Reached;
 
 /// Bytes moved each way on one link in one pass, so that sending and receiving take turns.
 const TURN_BYTES: usize = 256 << 10;
@@ -40,6 +41,17 @@ pub(crate) struct Data<'a, M: ?Sized> {
     pub combine: Option<Kernel>,
 }
 
+impl<M: Memory + ?Sized> Data<'_, M> {
+    /// What a send may write next: at most `most` bytes from `offset`.
+    #[inline]
+    pub fn source(&mut self, action: Action, offset: usize, most: usize) -> &[u8] {
+        match action {
+            Action::SendInput => prefix(&self.input[offset..], most),
+            _ => prefix(self.buffer.piece_from(self.base + offset), most),
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     Done,
@@ -48,10 +60,30 @@ pub(crate) enum Progress {
 }
 
 #[derive(Debug)]
-pub(crate) struct Fault {
-    pub peer: usize,
-    /// `None` if the link works, but the peer sent another header.
-    pub cause: Option<io::Error>,
+pub(crate) enum Fault {
+    Link { peer: usize, cause: io::Error },
+    ForeignHeader { peer: usize },
+}
+
+/// A [`Fault`] on the lane at hand.
+enum Stop {
+    Link(io::Error),
+    ForeignHeader,
+}
+
+impl From<io::Error> for Stop {
+    fn from(cause: io::Error) -> Self {
+        Self::Link(cause)
+    }
+}
+
+impl Stop {
+    fn with(self, peer: usize) -> Fault {
+        match self {
+            Self::Link(cause) => Fault::Link { peer, cause },
+            Self::ForeignHeader => Fault::ForeignHeader { peer },
+        }
+    }
 }
 
 /// One direction of one lane.
@@ -99,6 +131,21 @@ impl Executor {
         self.lanes_left = plan.lanes.len();
     }
 
+    /// Passes over what a sprint has done of the plan that was just begun.
+    pub fn skip(&mut self, plan: &Plan, reached: Reached) {
+        for (index, step) in plan.steps.iter().enumerate().take(reached.whole_steps + 1) {
+            let state = &mut self.lanes[step.lane];
+            state.unflushed |= step.action.is_send();
+            let way = if step.action.is_send() { &mut state.out } else { &mut state.incoming };
+            let is_whole = index < reached.whole_steps;
+            let moved = if is_whole { way.header_left + step.bytes.len() } else { reached.bytes };
+            let of_header = moved.min(way.header_left);
+            way.header_left -= of_header;
+            way.finished_steps += usize::from(is_whole);
+            self.cursors[index] += moved - of_header;
+        }
+    }
+
     /// Makes one pass over the links.
     #[inline]
     pub fn poll<M: Memory + ?Sized>(
@@ -111,8 +158,8 @@ impl Executor {
         for (lane, state) in
             plan.lanes.iter().zip(&mut self.lanes).filter(|(_, state)| !state.is_done)
         {
-            let fault = |cause| Fault { peer: lane.peer, cause };
-            let Some(link) = links.link(lane.peer).map_err(Some).map_err(fault)? else {
+            let peer = lane.peer;
+            let Some(link) = links.link(peer).map_err(|cause| Fault::Link { peer, cause })? else {
                 state.waits_on_link = true;
                 continue;
             };
@@ -126,9 +173,7 @@ impl Executor {
                 link,
                 advanced: false,
             };
-            pass.send(&lane.sends).map_err(Some).map_err(fault)?;
-            pass.receive(&lane.receives).map_err(fault)?;
-            pass.flush().map_err(Some).map_err(fault)?;
+            pass.run(lane).map_err(|stop| stop.with(peer))?;
             advanced |= pass.advanced;
             state.waits_on_link |= state.unflushed;
             if state.out.finished_steps == lane.sends.len()
@@ -168,6 +213,13 @@ struct Pass<'a, 'data, M: ?Sized> {
 }
 
 impl<M: Memory + ?Sized> Pass<'_, '_, M> {
+    #[inline]
+    fn run(&mut self, lane: &Lane) -> Result<(), Stop> {
+        self.send(&lane.sends)?;
+        self.receive(&lane.receives)?;
+        Ok(self.flush()?)
+    }
+
     /// The bytes that step `index` may do now; `None` if it must wait for an earlier step.
     #[inline(always)]
     fn allowance(&self, index: usize) -> Option<usize> {
@@ -203,10 +255,9 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
             let (step, cursor) = (&self.plan.steps[index], self.cursors[index]);
             let header_left = self.state.out.header_left;
             if header_left > 0 || allowance > 0 {
-                let bytes = match step.action {
-                    _ if header_left > 0 => &self.header[self.header.len() - header_left..],
-                    Action::SendInput => prefix(&self.data.input[cursor..], allowance),
-                    _ => prefix(self.data.buffer.piece_from(self.data.base + cursor), allowance),
+                let bytes = match header_left {
+                    0 => self.data.source(step.action, cursor, allowance),
+                    _ => &self.header[self.header.len() - header_left..],
                 };
                 let count = self.link.write(bytes)?;
                 if !self.moved(count) {
@@ -236,7 +287,7 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
     }
 
     #[inline]
-    fn receive(&mut self, steps: &[usize]) -> Result<(), Option<io::Error>> {
+    fn receive(&mut self, steps: &[usize]) -> Result<(), Stop> {
         // If both ends find the link full, the headers must make room even before any data may.
         if self.state.waits_on_link && self.state.incoming.header_left > 0 && !steps.is_empty() {
             self.advanced |= self.check_header()? > 0;
@@ -269,16 +320,12 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
     }
 
     #[inline]
-    fn check_header(&mut self) -> Result<usize, Option<io::Error>> {
+    fn check_header(&mut self) -> Result<usize, Stop> {
         let expected = &self.header[self.header.len() - self.state.incoming.header_left..];
         let arrived = prefix(self.link.peek()?, expected.len());
         let count = arrived.len();
-        let matches = match <&Header>::try_from(arrived) {
-            Ok(whole) => whole == self.header,
-            Err(_) => arrived.iter().eq(&expected[..count]),
-        };
-        if !matches {
-            return Err(None);
+        if !arrived.iter().eq(&expected[..count]) {
+            return Err(Stop::ForeignHeader);
         }
         self.link.consume(count);
         self.state.incoming.header_left -= count;

@@ -27,6 +27,7 @@ pub(crate) struct Reduction {
 }
 
 impl Reduction {
+    #[inline]
     pub fn new(dtype: DType, op: Op) -> Self {
         match (dtype, op) {
             (DType::F16, _) => Self::of::<f32>(op).through(widen_half::<f16>, narrow_half::<f16>),

@@ -9,3 +9,4 @@ pub(crate) mod kernels;
 pub(crate) mod plan;
 pub(crate) mod schedule;
 pub(crate) mod selection;
+pub(crate) mod sprint;

@@ -25,6 +25,9 @@ pub(crate) struct Planned {
     pub bytes: Range<usize>,
     /// The earlier steps that this one must not overtake.
     pub trails: Vec<usize>,
+    pub lane: usize,
+    /// No earlier step uses its lane in its direction, so the call's header goes before it.
+    pub is_first_its_way: bool,
 }
 
 /// The steps that use one link, in each direction in order.
@@ -69,18 +72,21 @@ impl Plan {
             }
             trails.sort_unstable();
             trails.dedup();
-            plan.steps.push(Planned {
-                action: step.action,
-                bytes: step.range.start * unit..step.range.end * unit,
-                trails,
-            });
 
             let lane = *lane_of.entry(step.peer).or_insert_with(|| {
                 plan.lanes.push(Lane { peer: step.peer, sends: Vec::new(), receives: Vec::new() });
                 plan.lanes.len() - 1
             });
-            let lane = &mut plan.lanes[lane];
-            if step.action.is_send() { &mut lane.sends } else { &mut lane.receives }.push(index);
+            let Lane { sends, receives, .. } = &mut plan.lanes[lane];
+            let way = if step.action.is_send() { sends } else { receives };
+            plan.steps.push(Planned {
+                action: step.action,
+                bytes: step.range.start * unit..step.range.end * unit,
+                trails,
+                lane,
+                is_first_its_way: way.is_empty(),
+            });
+            way.push(index);
         }
         plan
     }

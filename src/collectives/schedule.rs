@@ -45,6 +45,12 @@ impl<'a> Team<'a> {
         Some(Self { members, me: members.iter().position(|&member| member == rank)?, schedule })
     }
 
+    /// Some members as a team of their own, which adds to this schedule. `None` if this one is
+    /// not among them.
+    pub fn among<'b>(&'b mut self, members: &'b [usize]) -> Option<Team<'b>> {
+        Team::new(members, self.members[self.me], self.schedule)
+    }
+
     pub fn size(&self) -> usize {
         self.members.len()
     }

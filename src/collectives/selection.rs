@@ -107,11 +107,18 @@ const SHARED_HOSTS: Rules = &[(ANY, TwoLevel)];
 const ALL_GATHER: Rules = &[(256 * KIB, RecursiveDoubling), (ANY, Ring)];
 const ROOTED: Rules = &[(128 * KIB, Tree), (ANY, Ring)];
 
+#[inline]
 fn apply(rules: Rules, bytes: usize) -> Algorithm {
     rules.iter().find(|&&(most, _)| bytes <= most).map_or(Ring, |&(_, algorithm)| algorithm)
 }
 
 impl Layout {
+    #[inline]
+    pub fn is_one_host(&self) -> bool {
+        self.hosts.len() == 1
+    }
+
+    #[inline]
     pub fn all_reduce(&self, asked: Algorithm, bytes: usize) -> Algorithm {
         if asked != Auto {
             return asked;
@@ -145,8 +152,9 @@ impl Layout {
         if matches!(asked, Ring | Tree) { asked } else { apply(ROOTED, bytes) }
     }
 
+    #[inline]
     pub fn window_bytes(&self, algorithm: Algorithm) -> usize {
-        match self.hosts.len() == 1 && algorithm != Servers {
+        match self.is_one_host() && algorithm != Servers {
             true => CACHED_WINDOW_BYTES.max(self.ranks * 64 * KIB).min(NETWORK_WINDOW_BYTES),
             false => NETWORK_WINDOW_BYTES,
         }

@@ -11,8 +11,9 @@ use super::call::{Call, Log};
 use super::watch::Watch;
 use crate::collectives::algorithms::{Request, servers};
 use crate::collectives::executor::{Data, Executor, Header, Memory, Progress};
-use crate::collectives::plan::Plans;
+use crate::collectives::plan::{Plan, Plans};
 use crate::collectives::selection::Layout;
+use crate::collectives::sprint::{Reached, sprint};
 use crate::node::Epoch;
 use crate::{Error, Result};
 
@@ -177,30 +178,22 @@ impl Turn<'_> {
         unit: usize,
         mut data: Data<M>,
     ) -> Result<()> {
-        let channel = self.channel;
+        let (channel, header) = (self.channel, self.header.take());
         let State { mesh, plans, executor, alerts_seen, broken, .. } = &mut *self.state;
         let plan = plans.get(request, unit, || request.schedule(&channel.layout, channel.me));
-        executor.begin(plan, self.header.take());
         let mut watch = Watch::new(channel, self.number, self.waited.is_some());
-        let outcome = loop {
-            let moved = mesh.drive();
-            match executor.poll(plan, &mut data, mesh) {
-                Ok(Progress::Done) => break Ok(()),
-                Ok(Progress::Advanced) => watch.advanced(),
-                Ok(Progress::Blocked) => {
-                    if let Some(nap) = watch.blocked(moved, || executor.waiting_on(plan).collect())
-                    {
-                        match nap {
-                            Ok(nap) => mesh.sleep(nap),
-                            Err(error) => break Err(error),
-                        }
-                    }
-                }
-                Err(fault) => break Err(watch.explain(fault)),
+        let sprinted = match channel.layout.is_one_host() {
+            true => sprint(plan, header.as_ref(), &mut data, mesh, watch.spins_allowed()),
+            false => Ok(Some(Reached::default())),
+        };
+        let outcome = match sprinted {
+            Ok(None) => return Ok(()),
+            Ok(Some(reached)) => {
+                executor.begin(plan, header);
+                executor.skip(plan, reached);
+                execute(executor, plan, data, mesh, &mut watch, alerts_seen)
             }
-            if let Err(error) = channel.epoch.check_if_alerted(alerts_seen) {
-                break Err(error);
-            }
+            Err(fault) => Err(watch.explain(fault)),
         };
         if let Some(waited) = &mut self.waited {
             *waited += watch.total_wait(Instant::now());
@@ -231,6 +224,31 @@ impl Drop for Turn<'_> {
     #[inline]
     fn drop(&mut self) {
         self.channel.log.end(self.number);
+    }
+}
+
+/// Polls a plan to its end, and sleeps while nothing moves.
+#[inline(never)]
+fn execute<M: Memory + ?Sized>(
+    executor: &mut Executor,
+    plan: &Plan,
+    mut data: Data<M>,
+    mesh: &mut Mesh,
+    watch: &mut Watch,
+    alerts_seen: &mut u64,
+) -> Result<()> {
+    loop {
+        let moved = mesh.drive();
+        match executor.poll(plan, &mut data, mesh).map_err(|fault| watch.explain(fault))? {
+            Progress::Done => return Ok(()),
+            Progress::Advanced => watch.advanced(),
+            Progress::Blocked => {
+                if let Some(nap) = watch.blocked(moved, || executor.waiting_on(plan).collect())? {
+                    mesh.sleep(nap);
+                }
+            }
+        }
+        watch.channel.epoch.check_if_alerted(alerts_seen)?;
     }
 }
 

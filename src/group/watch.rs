@@ -27,7 +27,7 @@ const LONGEST_BETWEEN_INQUIRIES: Duration = Duration::from_secs(30);
 const VERDICT_PATIENCE: Duration = Duration::from_millis(2500);
 
 pub(super) struct Watch<'a> {
-    channel: &'a Channel,
+    pub channel: &'a Channel,
     number: u64,
     is_timed: bool,
     spins: u32,
@@ -70,19 +70,26 @@ impl<'a> Watch<'a> {
         self.earlier_waits + self.since.map_or(Duration::ZERO, |since| now - since)
     }
 
+    /// How often to look at a link again before yielding. A timed call reads the clock instead.
+    #[inline]
+    pub fn spins_allowed(&self) -> u32 {
+        let channel = self.channel;
+        let pays = channel.layout.is_one_host() && !channel.epoch.is_crowded && !self.is_timed;
+        if pays { SPINS } else { 0 }
+    }
+
     /// Lets a moment pass, or says how long the caller may sleep. `moved` is whether packets did.
     #[inline]
     pub fn blocked(
         &mut self,
         moved: bool,
         waiting_on: impl Fn() -> Vec<usize>,
-    ) -> Option<Result<Duration>> {
+    ) -> Result<Option<Duration>> {
         let epoch = &self.channel.epoch;
         self.spins = self.spins.saturating_add(1);
-        let is_in_memory = self.channel.layout.hosts.len() == 1;
-        if self.spins <= SPINS && is_in_memory && !epoch.is_crowded && !self.is_timed {
+        if self.spins <= self.spins_allowed() {
             std::hint::spin_loop();
-            return None;
+            return Ok(None);
         }
         let now = Instant::now();
         if self.since.is_none() {
@@ -91,10 +98,10 @@ impl<'a> Watch<'a> {
         let since = *self.since.get_or_insert(now);
         if now - since < if epoch.is_crowded { STAY_AWAKE_CROWDED } else { STAY_AWAKE } {
             std::thread::yield_now();
-            return None;
+            return Ok(None);
         }
-        Some(self.keep_waiting(since, now - since, waiting_on()))
-            .filter(|nap| !moved || nap.is_err())
+        let nap = self.keep_waiting(since, now - since, waiting_on())?;
+        Ok((!moved).then_some(nap))
     }
 
     #[cold]
@@ -141,9 +148,15 @@ impl<'a> Watch<'a> {
     /// The error for a broken link or a foreign header. What this rank saw is seldom the first
     /// cause, so it waits to be told.
     #[cold]
-    pub fn explain(&self, Fault { peer, cause }: Fault) -> Error {
+    pub fn explain(&self, fault: Fault) -> Error {
+        match fault {
+            Fault::Link { peer, cause } => self.broken_link(peer, &cause),
+            Fault::ForeignHeader { peer } => self.foreign_header(peer),
+        }
+    }
+
+    fn broken_link(&self, peer: usize, cause: &io::Error) -> Error {
         let (me, other) = (&self.channel.members[self.channel.me], &self.channel.members[peer]);
-        let Some(cause) = cause else { return self.foreign_header(peer) };
         let report = lost(
             other,
             Loss::Other(format!("has no working link to {me}, in {}: {cause}", self.call())),

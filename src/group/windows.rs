@@ -35,7 +35,11 @@ impl Windows {
         loop {
             let len = window.min(self.len - start);
             let own = start * own_unit..(start + len) * own_unit;
-            if is_direct || convert.is_some() || !self.keeps_result {
+            if is_direct {
+                let blocks = Blocks::even(0..ranks * len, ranks);
+                let request = Request::AllGather { algorithm: Algorithm::Direct, blocks };
+                self.run_staged(turn, memory, own, request)?;
+            } else if convert.is_some() || !self.keeps_result {
                 self.run_staged(turn, memory, own, request(len))?;
             } else {
                 let data =
@@ -65,13 +69,8 @@ impl Windows {
         let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), turn.layout().ranks);
         let wide = |at: usize, len: usize| at / own_unit * unit..(at + len) / own_unit * unit;
         let bytes = wide(0, own.len()).end;
-        let (copies, mine, request) = match self.algorithm {
-            Algorithm::Direct => {
-                let blocks = Blocks::even(0..ranks * bytes / unit, ranks);
-                (ranks, turn.rank(), Request::AllGather { algorithm: Algorithm::Direct, blocks })
-            }
-            _ => (1, 0, request),
-        };
+        let (copies, mine) =
+            if self.algorithm == Algorithm::Direct { (ranks, turn.rank()) } else { (1, 0) };
 
         let mut staging = std::mem::take(&mut turn.state.staging);
         staging.resize(staging.len().max((copies * bytes).div_ceil(size_of::<u128>())), 0);

@@ -10,7 +10,7 @@ use noderun_transport::{MeshId, NodeId};
 
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::{DType, Op};
-use crate::collectives::executor::{Data, Executor, Progress};
+use crate::collectives::executor::{Data, Executor, Header, Progress};
 use crate::collectives::kernels::Reduction;
 use crate::collectives::plan::Plan;
 use crate::collectives::schedule::Blocks;
@@ -18,8 +18,10 @@ use crate::collectives::selection::Algorithm::{
     self, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
 };
 use crate::collectives::selection::Layout;
+use crate::collectives::sprint::{Reached, sprint};
 
 const MAX_DELAY: u64 = 3;
+const HEADER: Header = [7; 24];
 const UNIT: usize = size_of::<u64>();
 
 struct Job {
@@ -29,6 +31,15 @@ struct Job {
 
 /// What one member starts with: its read-only input, and its buffer.
 type Start = (Vec<u64>, Vec<u64>);
+
+fn data((input, buffer): &mut Start) -> Data<'_, [u8]> {
+    Data {
+        input: bytemuck::cast_slice(input),
+        buffer: bytemuck::cast_slice_mut(buffer),
+        base: 0,
+        combine: Some(Reduction::new(DType::U64, Op::Sum).combine),
+    }
+}
 
 impl Job {
     /// Ranks on hosts of unequal sizes that are not in rank order.
@@ -78,32 +89,28 @@ impl Job {
             if ids.len() > 100 { 400 } else { [UNIT + 1, 29, 400][self.seed as usize % 3] };
         let network = Network::new(self.seed, capacity, MAX_DELAY);
         let member = |me| {
-            let (plan, mut executor) =
-                (Plan::new(&request.schedule(&self.layout, me), UNIT), Executor::default());
-            executor.begin(&plan, Some([7; 24]));
-            (
-                plan,
-                executor,
-                network.mesh(MeshId { epoch: 1, group: 0 }, ids.clone(), me),
-                start(me),
-            )
+            let plan = Plan::new(&request.schedule(&self.layout, me), UNIT);
+            let mut mesh = network.mesh(MeshId { epoch: 1, group: 0 }, ids.clone(), me);
+            let (mut memory, mut executor) = (start(me), Executor::default());
+            executor.begin(&plan, Some(HEADER));
+            // Every other job starts with a sprint, which finds what earlier members have sent.
+            if self.seed.is_multiple_of(2) {
+                (0..MAX_DELAY).for_each(|_| network.tick());
+                let sprinted = sprint(&plan, Some(&HEADER), &mut data(&mut memory), &mut mesh, 0);
+                let end = Reached { whole_steps: plan.steps.len(), bytes: 0 };
+                executor.skip(&plan, sprinted.unwrap().unwrap_or(end));
+            }
+            (plan, executor, mesh, memory)
         };
         let mut members: Vec<_> = (0..ids.len()).map(member).collect();
 
-        let combine = Some(Reduction::new(DType::U64, Op::Sum).combine);
         let (mut running, mut idle_ticks): (Vec<usize>, u64) = ((0..ids.len()).collect(), 0);
         while !running.is_empty() {
             idle_ticks += 1;
             running.retain(|&me| {
-                let (plan, executor, mesh, (input, buffer)) = &mut members[me];
-                let mut data = Data {
-                    input: bytemuck::cast_slice(input),
-                    buffer: bytemuck::cast_slice_mut::<_, u8>(buffer),
-                    base: 0,
-                    combine,
-                };
+                let (plan, executor, mesh, memory) = &mut members[me];
                 let progress = executor
-                    .poll(plan, &mut data, mesh)
+                    .poll(plan, &mut data(memory), mesh)
                     .unwrap_or_else(|fault| panic!("{fault:?}: {context}"));
                 idle_ticks *= u64::from(progress == Progress::Blocked);
                 progress != Progress::Done

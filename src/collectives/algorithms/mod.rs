@@ -9,6 +9,9 @@ mod tree;
 mod two_level;
 
 use super::schedule::{Action, Blocks, Schedule, Step, Team};
+use super::selection::Algorithm::{
+    Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
+};
 use super::selection::{Algorithm, Layout};
 
 /// All that a schedule depends on, besides the rank and the layout. Lengths count elements.
@@ -59,63 +62,47 @@ impl Request {
 
     /// The schedule of the member at `position`: a rank, or after the ranks a server.
     pub fn schedule(&self, layout: &Layout, position: usize) -> Schedule {
+        let has_servers =
+            matches!(self, Self::AllReduce { algorithm: Servers, .. } | Self::Steps(_));
+        let members: Vec<usize> =
+            (0..layout.ranks + if has_servers { layout.servers } else { 0 }).collect();
         let mut schedule = Schedule::new();
-        self.write(layout, position, &mut schedule);
+        if let Some(mut team) = Team::new(&members, position, &mut schedule) {
+            self.write(layout, &mut team);
+        }
         schedule
     }
 
-    fn write(&self, layout: &Layout, position: usize, schedule: &mut Schedule) -> Option<()> {
-        use Algorithm::{
-            Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
-        };
-
-        let servers =
-            if let Self::AllReduce { algorithm: Servers, .. } = self { layout.servers } else { 0 };
-        let members: Vec<usize> = (0..layout.ranks + servers).collect();
+    fn write(&self, layout: &Layout, team: &mut Team) {
         match *self {
-            Self::Steps(ref steps) => schedule.extend(steps.iter().flatten().cloned()),
-            Self::AllReduce { algorithm: TwoLevel, len, small } => {
-                two_level::all_reduce(schedule, &layout.hosts, position, 0..len, small)?
-            }
-            _ => {
-                let team = &mut Team::new(&members, position, schedule)?;
-                match *self {
-                    Self::AllReduce { algorithm: Servers, len, .. } => {
-                        servers::all_reduce(team, layout.ranks, len)
-                    }
-                    Self::AllReduce { algorithm: Tree, len, .. } => tree::all_reduce(team, 0..len),
-                    Self::AllReduce { algorithm: RecursiveDoubling, len, .. } => {
-                        doubling::all_reduce(team, 0..len)
-                    }
-                    Self::AllReduce { algorithm: HalvingDoubling, len, .. } => {
-                        halving_doubling::all_reduce(team, 0..len)
-                    }
-                    Self::AllReduce { len, .. } => ring::all_reduce(team, 0..len),
-                    Self::Reduce { algorithm: Ring, len, root } => ring::reduce(team, 0..len, root),
-                    Self::Reduce { len, root, .. } => tree::reduce(team, 0..len, root),
-                    Self::Broadcast { algorithm: Ring, len, root } => {
-                        ring::broadcast(team, 0..len, root)
-                    }
-                    Self::Broadcast { len, root, .. } => tree::broadcast(team, 0..len, root),
-                    Self::AllGather { algorithm: Ring, ref blocks } => {
-                        ring::all_gather(team, blocks)
-                    }
-                    Self::AllGather { algorithm: Tree, ref blocks } => {
-                        tree::all_gather(team, blocks)
-                    }
-                    Self::AllGather { algorithm: Direct, ref blocks } => {
-                        direct::all_gather(team, blocks)
-                    }
-                    Self::AllGather { ref blocks, .. } => doubling::all_gather(team, blocks),
-                    Self::Gather { ref blocks, root } => direct::gather(team, blocks, root),
-                    Self::Scatter { ref blocks, root } => direct::scatter(team, blocks, root),
-                    Self::ReduceScatter { ref blocks } => direct::reduce_scatter(team, blocks),
-                    Self::AllToAll { ref blocks } => direct::all_to_all(team, blocks),
-                    Self::Steps(_) => {}
+            Self::AllReduce { algorithm, len, small } => match algorithm {
+                Servers => servers::all_reduce(team, layout.ranks, len),
+                TwoLevel => two_level::all_reduce(team, &layout.hosts, 0..len, small),
+                Tree => tree::all_reduce(team, 0..len),
+                RecursiveDoubling => doubling::all_reduce(team, 0..len),
+                HalvingDoubling => halving_doubling::all_reduce(team, 0..len),
+                _ => ring::all_reduce(team, 0..len),
+            },
+            Self::Reduce { algorithm: Ring, len, root } => ring::reduce(team, 0..len, root),
+            Self::Reduce { len, root, .. } => tree::reduce(team, 0..len, root),
+            Self::Broadcast { algorithm: Ring, len, root } => ring::broadcast(team, 0..len, root),
+            Self::Broadcast { len, root, .. } => tree::broadcast(team, 0..len, root),
+            Self::AllGather { algorithm, ref blocks } => match algorithm {
+                Ring => ring::all_gather(team, blocks),
+                Tree => tree::all_gather(team, blocks),
+                Direct => direct::all_gather(team, blocks),
+                _ => doubling::all_gather(team, blocks),
+            },
+            Self::Gather { ref blocks, root } => direct::gather(team, blocks, root),
+            Self::Scatter { ref blocks, root } => direct::scatter(team, blocks, root),
+            Self::ReduceScatter { ref blocks } => direct::reduce_scatter(team, blocks),
+            Self::AllToAll { ref blocks } => direct::all_to_all(team, blocks),
+            Self::Steps(ref steps) => {
+                for Step { action, peer, range } in steps.iter().flatten() {
+                    team.push(*action, *peer, range.clone());
                 }
             }
         }
-        Some(())
     }
 }
 

@@ -8,51 +8,61 @@ use std::ops::Range;
 
 use super::{doubling, ring, tree};
 use crate::collectives::schedule::Action::{Receive, Reduce, Send};
-use crate::collectives::schedule::{Blocks, Schedule, Team};
+use crate::collectives::schedule::{Blocks, Team};
 
 /// More owners than this add links faster than they add speed.
 const MAX_SLICES: usize = 8;
 
 /// `hosts` lists each host's ranks. A `small` buffer goes whole, by the fewest steps.
-pub(crate) fn all_reduce(
-    schedule: &mut Schedule,
-    hosts: &[Vec<usize>],
-    rank: usize,
-    range: Range<usize>,
-    small: bool,
-) -> Option<()> {
-    let neighbours = hosts.iter().find(|ranks| ranks.contains(&rank))?;
-    let count = if small { 1 } else { hosts.iter().map(Vec::len).min()?.min(MAX_SLICES) };
-    let slices = Blocks::even(range.clone(), count);
+pub(crate) fn all_reduce(all: &mut Team, hosts: &[Vec<usize>], range: Range<usize>, small: bool) {
+    let fewest = hosts.iter().map(Vec::len).min().unwrap_or(1);
+    let count = if small { 1 } else { fewest.min(MAX_SLICES) };
+    let slices = Blocks::even(range, count);
 
-    let mut host = Team::new(neighbours, rank, schedule)?;
-    let place = host.me;
-    let foreign_slices = (0..count).filter(|&owner| owner != place);
-    let own_slice = (place < count).then(|| slices.one(place));
+    on_own_host(all, hosts, |host| reduce_to_owners(host, &slices, count));
+    for slice in 0..count {
+        let owners: Vec<usize> = hosts.iter().map(|ranks| ranks[slice]).collect();
+        match all.among(&owners).as_mut() {
+            Some(owners) if small || hosts.len() == 2 => {
+                doubling::all_reduce(owners, slices.one(slice))
+            }
+            Some(owners) => ring::all_reduce(owners, slices.one(slice)),
+            None => {}
+        }
+    }
+    on_own_host(all, hosts, |host| spread_from_owners(host, &slices, count));
+}
+
+fn on_own_host(all: &mut Team, hosts: &[Vec<usize>], write: impl Fn(&mut Team)) {
+    for ranks in hosts {
+        if let Some(mut host) = all.among(ranks) {
+            write(&mut host);
+        }
+    }
+}
+
+fn reduce_to_owners(host: &mut Team, slices: &Blocks, count: usize) {
+    let me = host.me;
     if count == 1 {
-        tree::reduce(&mut host, range.clone(), 0);
-    } else {
-        foreign_slices.clone().for_each(|owner| host.push(Send, owner, slices.one(owner)));
-        own_slice.iter().for_each(|slice| {
-            host.others().for_each(|peer| host.push(Reduce, peer, slice.clone()))
-        });
+        return tree::reduce(host, slices.one(0), 0);
     }
-
-    if let Some(slice) = own_slice.clone() {
-        let owners: Vec<usize> = hosts.iter().map(|ranks| ranks[place]).collect();
-        let between =
-            if small || hosts.len() == 2 { doubling::all_reduce } else { ring::all_reduce };
-        between(&mut Team::new(&owners, rank, schedule)?, slice);
+    for owner in (0..count).filter(|&owner| owner != me) {
+        host.push(Send, owner, slices.one(owner));
     }
+    if me < count {
+        host.others().for_each(|peer| host.push(Reduce, peer, slices.one(me)));
+    }
+}
 
-    let mut host = Team::new(neighbours, rank, schedule)?;
+fn spread_from_owners(host: &mut Team, slices: &Blocks, count: usize) {
+    let me = host.me;
     if count == 1 {
-        tree::broadcast(&mut host, range, 0);
-    } else {
-        own_slice
-            .iter()
-            .for_each(|slice| host.others().for_each(|peer| host.push(Send, peer, slice.clone())));
-        foreign_slices.for_each(|owner| host.push(Receive, owner, slices.one(owner)));
+        return tree::broadcast(host, slices.one(0), 0);
     }
-    Some(())
+    if me < count {
+        host.others().for_each(|peer| host.push(Send, peer, slices.one(me)));
+    }
+    for owner in (0..count).filter(|&owner| owner != me) {
+        host.push(Receive, owner, slices.one(owner));
+    }
 }
