@@ -37,6 +37,8 @@ mod collectives;
 mod error;
 pub mod federated;
 mod group;
+#[doc(hidden)]
+pub mod internal;
 pub mod iobench;
 mod node;
 pub mod placement;
@@ -48,8 +50,6 @@ pub use buffer::{Buffer, BufferMut};
 pub use collectives::element::{Element, Op};
 pub use collectives::selection::Algorithm;
 pub use error::{Error, Result};
-#[doc(hidden)]
-pub use group::server::serve as __serve;
 pub use group::{Group, MAX_VALUE_BYTES, Pending};
 pub use node::{Builder, Node, Transport, local};
 pub use {half, ndarray};

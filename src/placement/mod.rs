@@ -14,13 +14,8 @@
 //! ```
 
 mod device;
-#[cfg(feature = "cli")]
-mod hosts;
 mod local_rank;
 mod pinning;
 
 pub use device::{Device, DeviceKind, device};
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub use hosts::describe_host;
 pub use pinning::{Pinning, pin};

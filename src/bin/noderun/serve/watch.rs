@@ -58,7 +58,7 @@ impl Watch {
         let origin = config.secret.origin().to_owned();
         let system = Arc::new(System::start(config)?);
         if role != Role::Scheduler {
-            noderun::__serve(system.clone());
+            noderun::internal::serve(system.clone());
         }
         let sender = self.sender.clone();
         system.subscribe(move |event| drop(sender.send(News::Node(number, event.clone()))));

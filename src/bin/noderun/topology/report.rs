@@ -1,7 +1,7 @@
 //! What each rank tells rank 0, and how that adds up to hosts.
 
 use anyhow::{Context, Result, anyhow};
-use noderun::{Node, placement};
+use noderun::Node;
 use noderun_actors::environment::Variables;
 use noderun_actors::topology::{self, Bind, CpuSet, Describe, HostMap, Source};
 use serde::{Deserialize, Serialize};
@@ -54,7 +54,7 @@ fn describe(node: &Node, source: Source, variables: &Variables) -> Result<HostMa
         false => variables.read("NODERUN_BIND", str::parse)?.unwrap_or_default(),
     };
     let ranks = variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(1);
-    Ok(placement::describe_host(node, Describe { source, bind, ranks })?)
+    Ok(noderun::internal::describe_host(node, Describe { source, bind, ranks })?)
 }
 
 impl Whereabouts {

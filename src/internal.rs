@@ -1,11 +1,12 @@
-//! The way from a [`Node`] to its launcher's topology actor, for `noderun topology`.
+//! What the `noderun` program needs of the library beyond its public API. It promises no stability.
 
 use noderun_actors::Member;
 use noderun_actors::topology::{Describe, HostMap};
 
+pub use crate::group::server::serve;
 use crate::{Error, Node, Result};
 
-/// What this rank's launcher says of their host. Not part of the public API.
+/// What this rank's launcher says of their host.
 pub fn describe_host(node: &Node, request: Describe) -> Result<HostMap> {
     let system = node.system();
     let launcher =
