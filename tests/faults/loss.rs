@@ -59,12 +59,16 @@ fn a_killed_rank_is_started_again_and_rejoins() {
 
 #[test]
 fn a_thread_that_panics_is_lost_and_the_others_regroup() {
+    // A rank that asked for its world only after the loss would get that of the survivors.
+    let all_have_their_world = std::sync::Barrier::new(4);
     let run = |node: Node| {
+        let world = node.world();
+        all_have_their_world.wait();
         if node.rank() == 1 {
             let panic = std::panic::AssertUnwindSafe(move || panic!("{node:?} is asked to"));
             return Ok(std::panic::catch_unwind(panic).is_err());
         }
-        let error = node.world().barrier().unwrap_err();
+        let error = world.barrier().unwrap_err();
         assert!(matches!(&error, Error::Regroup { lost, .. } if *lost == [1]), "{error}");
         assert_has(&error.to_string(), &["rank 1 on", "panicked"]);
         Ok(node.regroup()?.sum(&[node.rank() as f64])? == 5.0)
