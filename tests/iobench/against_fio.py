@@ -38,7 +38,10 @@ CASES = {
 
 
 def output_of(command: list[str], folder: Path) -> str:
-    return subprocess.check_output(command, cwd=folder, text=True, timeout=300)
+    ended = subprocess.run(command, cwd=folder, text=True, timeout=300, capture_output=True)
+    if ended.returncode:
+        sys.exit(f"{command[0]} failed:\n{ended.stderr}")
+    return ended.stdout
 
 
 def noderun(program: Path, engine: str, case: Case, folder: Path) -> float:
