@@ -53,6 +53,21 @@ fn a_duplicate_is_refused_before_and_after_the_founding() {
 }
 
 #[test]
+fn of_two_rivals_within_one_beat_the_first_to_apply_keeps_the_place() {
+    for first in 0..2 {
+        let mut world = World::new(1, Faults::NONE, None);
+        world.start_launcher(0, 3, 1);
+        let rivals = [(); 2].map(|()| world.start_launcher(1, 3, 1));
+        let (earlier, later) = (rivals[first], rivals[1 - first]);
+        world.freeze(earlier, Duration::from_millis(1000));
+        world.freeze(later, Duration::from_millis(1020));
+        world.run(seconds(4));
+        assert!(world.failure(earlier).is_none(), "{:?}", world.failures());
+        assert!(matches!(world.failure(later), Some(Failure::Setup(_))));
+    }
+}
+
+#[test]
 fn a_host_that_is_restarted_before_the_founding_replaces_itself() {
     let mut world = World::new(1, Faults::NONE, None);
     world.start_launcher(0, 3, 1);

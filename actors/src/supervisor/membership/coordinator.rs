@@ -20,8 +20,9 @@ const FIRST_NOTICE: Duration = Duration::from_secs(5);
 #[derive(Default)]
 pub(super) struct Office {
     pub founder: Option<(u64, u64)>,
-    /// Launchers, servers and direct ranks that wait for a place, and since when.
-    applicants: BTreeMap<NodeId, (Applicant, Duration)>,
+    /// Launchers, servers and direct ranks that wait for a place.
+    applicants: BTreeMap<NodeId, (Applicant, Arrival)>,
+    arrivals: u64,
     /// A scheduler has no terms of its own, and keeps those on which it founded the job.
     adopted_terms: Option<Terms>,
     /// Each launcher's latest word on its ranks that are not members.
@@ -36,6 +37,14 @@ pub(super) struct Office {
     notices: u32,
 }
 
+/// When an applicant was first heard.
+#[derive(Clone, Copy)]
+struct Arrival {
+    time: Duration,
+    /// The clock moves only once a beat, so it cannot tell who came first.
+    turn: u64,
+}
+
 impl Office {
     pub fn new(founder: Option<(u64, u64)>) -> Self {
         Self { founder, ..Self::default() }
@@ -45,11 +54,17 @@ impl Office {
         self.applicants.keys().copied()
     }
 
+    /// An applicant's own, or the one that it would get now.
+    fn arrival(&self, id: NodeId, now: Duration) -> Arrival {
+        let next = Arrival { time: now, turn: self.arrivals };
+        self.applicants.get(&id).map_or(next, |&(_, arrival)| arrival)
+    }
+
     /// Of the applicants that have terms, the one that has waited longest.
     fn senior(&self) -> Option<&Applicant> {
         let with_terms =
             self.applicants.values().filter(|(applicant, _)| applicant.terms.is_some());
-        with_terms.min_by_key(|&(_, since)| since).map(|(applicant, _)| applicant)
+        with_terms.min_by_key(|(_, arrival)| arrival.turn).map(|(applicant, _)| applicant)
     }
 
     /// Until the job is founded, they go with the applicant that brought them.
@@ -112,7 +127,9 @@ impl Membership {
                     Message::Refuse(reason)
                 }
                 None => {
-                    self.office.applicants.entry(id).or_insert((applicant, self.liveness.now()));
+                    let arrival = self.office.arrival(id, self.liveness.now());
+                    self.office.applicants.entry(id).or_insert((applicant, arrival));
+                    self.office.arrivals += 1;
                     Message::Wait(self.missing())
                 }
             },
@@ -131,11 +148,7 @@ impl Membership {
         }
         // A restarted node may find its old self still listed. Only a sign of life from that one,
         // clearly after the newcomer first applied, counts against the newcomer.
-        let since = self
-            .office
-            .applicants
-            .get(&applicant.id)
-            .map_or(self.liveness.now(), |&(_, since)| since);
+        let since = self.office.arrival(applicant.id, self.liveness.now()).time;
         let is_alive = |id| id == self.me.id || self.liveness.heard_since(id, since + BEAT);
         let are_terms_settled = self.me.terms.is_some()
             || self.roster.is_some()
@@ -164,9 +177,7 @@ impl Membership {
 
     /// Those that asked for the same place earlier, this node included.
     fn rivals<'a>(&'a self, applicant: &'a Applicant) -> impl Iterator<Item = &'a Applicant> {
-        let turn = |id: NodeId| {
-            (self.office.applicants.get(&id).map_or(Duration::MAX, |&(_, since)| since), id)
-        };
+        let turn = |id| self.office.arrival(id, self.liveness.now()).turn;
         let waiting = self.office.applicants.values().map(|(rival, _)| rival);
         let clashes = |rival: &&Applicant| rival.claim.clashes_with(applicant.claim);
         waiting
