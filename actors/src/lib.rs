@@ -1,16 +1,17 @@
 //! What a noderun node does besides computing. Internal to noderun; it promises no stability.
 //!
 //! A [`System`] hosts five actors on a thread of its own. Each is a thin shell around logic that
-//! does no I/O, and reaches its twins on other nodes through the [`Post`].
+//! does no I/O, and reaches its twins on other nodes through the [`Rpc`].
 
 mod config;
 pub mod environment;
 mod failure;
 pub mod files;
 pub mod iobench;
-mod post;
+pub mod membership;
 pub mod profiling;
 mod roster;
+mod rpc;
 pub mod supervisor;
 mod system;
 pub mod topology;
@@ -21,11 +22,11 @@ pub use noderun_transport::{NodeId, Secret, Transport};
 
 pub use self::config::{Config, MAX_SERVERS, MAX_WORLD_SIZE, Seat, Settings};
 pub use self::failure::{Exit, ExitStatus, Failure, Loss};
-pub use self::post::{Post, PostError, Remote};
+pub use self::membership::Event;
 pub use self::roster::{Member, Role, Roster, show_ranks};
+pub use self::rpc::{Remote, Rpc, RpcError};
 pub use self::supervisor::Hosted;
-pub use self::supervisor::membership::Event;
-pub use self::system::{Host, Shared, System, View};
+pub use self::system::{Host, NodeHandle, System, View};
 
 /// Starts the actors that the supervisor looks after.
 fn install_actors(host: &Host) {

@@ -16,10 +16,10 @@ pub struct Roster {
     /// When that was, by the founder's clock.
     pub founded_unix_s: u64,
     /// Counts rosters, from 1.
-    pub epoch: u64,
+    pub version: u64,
     /// Counts the sets of ranks and servers that could work together, from 1; it is 0 before the
     /// first. Groups belong to one of these, so a launcher may come or go without disturbing them.
-    pub generation: u64,
+    pub epoch: u64,
     /// The ranks suffice to work: all of a strict job's, or an elastic job's minimum.
     pub ready: bool,
     /// A rank has finished its work, so nobody else is admitted.

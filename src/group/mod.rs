@@ -50,14 +50,14 @@ use crate::{Algorithm, Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct Group {
-    shared: Arc<Shared>,
+    shared: Arc<GroupState>,
     algorithm: Algorithm,
     label: Arc<str>,
     /// Set while a non-blocking call runs: the line that started it.
     started_at: Option<&'static Location<'static>>,
 }
 
-pub(crate) struct Shared {
+pub(crate) struct GroupState {
     channel: Channel,
     /// The members' ranks in the job.
     members: Vec<usize>,
@@ -86,7 +86,7 @@ impl Group {
         nodes.extend(epoch.roster.servers().cloned());
         let channel = Channel::new(epoch, id & !RESERVED_IDS, nodes, true, place)?;
         let (queue, mail, subgroups) = Default::default();
-        let shared = Arc::new(Shared { channel, members, queue, mail, subgroups });
+        let shared = Arc::new(GroupState { channel, members, queue, mail, subgroups });
         epoch.job.track(&shared);
         Ok(Self { shared, algorithm: Algorithm::Auto, label: label.into(), started_at: None })
     }

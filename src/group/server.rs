@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use noderun_actors::worker::{Desk, Enlist};
-use noderun_actors::{PostError, Roster, System};
+use noderun_actors::{Roster, RpcError, System};
 use noderun_transport::codec;
 use parking_lot::Mutex;
 
@@ -23,7 +23,7 @@ use crate::node::{Epoch, Job};
 use crate::{Algorithm, Error, Op, Result};
 
 /// A request that gets no answer in this time is made again.
-const ENLIST_PATIENCE: Duration = Duration::from_secs(5);
+const ENLIST_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The call's header, number, length, wire type and operator, each encoded at a fixed size.
 type Briefing = (Header, [u8; 8], [u8; 8], DType, Op);
@@ -57,14 +57,14 @@ pub(super) fn brief(
 /// Asks every server to join `channel`, without waiting: one that does not come is noticed like any
 /// peer that does not.
 fn enlist(channel: &Channel) {
-    let post = channel.epoch.job.system.post();
+    let rpc = channel.epoch.job.system.rpc();
     for server in channel.ids(channel.layout.ranks..channel.members.len()) {
         let request = Enlist { mesh: channel.id, members: channel.members.clone() };
-        let asker = post.clone();
-        post.spawn(async move {
+        let asker = rpc.clone();
+        rpc.spawn(async move {
             // A server that has only just started says no.
-            while let Ok(false) | Err(PostError::Silent(_)) =
-                asker.ask(server, request.clone(), ENLIST_PATIENCE).await
+            while let Ok(false) | Err(RpcError::Silent(_)) =
+                asker.ask(server, request.clone(), ENLIST_TIMEOUT).await
             {}
         });
     }
@@ -97,14 +97,14 @@ pub fn serve(system: Arc<System>) {
 /// behind while the ranks defer newcomers.
 fn join_group(job: &Arc<Job>, Enlist { mesh, members }: Enlist) -> Result<Channel> {
     let deadline = Instant::now() + job.system.settings().call_timeout();
-    let latest = job.system.wait_for(deadline, |view| {
-        view.roster.clone().filter(|roster| roster.generation >= mesh.epoch)
-    });
+    let latest = job
+        .system
+        .wait_for(deadline, |view| view.roster.clone().filter(|roster| roster.epoch >= mesh.epoch));
     let is_server = |id| members.iter().any(|member| member.id == id && member.rank().is_none());
     let latest = latest.filter(|_| is_server(job.system.id())).ok_or_else(|| {
         Error::invalid("it was asked to sum for a group that it is not in; please report this")
     })?;
-    let roster = Roster { generation: mesh.epoch, members: members.clone(), ..(*latest).clone() };
+    let roster = Roster { epoch: mesh.epoch, members: members.clone(), ..(*latest).clone() };
     let epoch = Epoch::of(job, Arc::new(roster));
     Channel::new(&epoch, mesh.group, members, true, String::new())
 }

@@ -3,18 +3,18 @@
 
 use std::time::{Duration, Instant};
 
-use noderun_actors::PostError;
+use noderun_actors::RpcError;
 use noderun_actors::worker::{CallLog, Describe, Trouble};
 
-use super::Shared;
+use super::GroupState;
 use super::watch::Watch;
 use crate::Result;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(200);
-const ANSWER_PATIENCE: Duration = Duration::from_millis(500);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(500);
 
-impl Shared {
+impl GroupState {
     /// Waits for the group's started calls to end.
     pub fn drain(&self) {
         self.queue.wait_until_empty();
@@ -31,7 +31,7 @@ impl Shared {
             let answer = system.ask(
                 channel.members[peer].id,
                 Describe(Some((channel.id, number))),
-                ANSWER_PATIENCE,
+                ANSWER_TIMEOUT,
             );
             let is_settled = match answer.map(|activity| activity.group.unwrap_or_default()) {
                 Ok(group) => match group.recent.last().filter(|call| call.number == number) {
@@ -40,7 +40,7 @@ impl Shared {
                     }
                     _ => group.begun >= number || group.dropped,
                 },
-                Err(cause) => matches!(cause, PostError::Gone),
+                Err(cause) => matches!(cause, RpcError::Gone),
             };
             if is_settled {
                 peers.pop();

@@ -3,8 +3,8 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use noderun_actors::supervisor::membership::lost;
-use noderun_actors::supervisor::membership::message::Report;
+use noderun_actors::membership::lost;
+use noderun_actors::membership::message::Report;
 use noderun_actors::units::show_duration;
 use noderun_actors::worker::{Stall, Trouble, Verdict};
 use noderun_actors::{Failure, Loss};
@@ -24,7 +24,7 @@ const STAY_AWAKE_CROWDED: Duration = Duration::from_micros(300);
 const FIRST_INQUIRY: Duration = Duration::from_secs(1);
 const LONGEST_BETWEEN_INQUIRIES: Duration = Duration::from_secs(30);
 /// How long the coordinator may take over a verdict that is sure to come.
-const VERDICT_PATIENCE: Duration = Duration::from_millis(2500);
+const VERDICT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 pub(super) struct Watch<'a> {
     pub channel: &'a Channel,
@@ -142,7 +142,7 @@ impl<'a> Watch<'a> {
             culprits: Vec::new(),
             failure: Failure::Timeout { ranks: self.ranks(peers), message },
         };
-        self.await_verdict(Trouble::Expired, peers, VERDICT_PATIENCE, fallback)
+        self.await_verdict(Trouble::Expired, peers, VERDICT_TIMEOUT, fallback)
     }
 
     /// The error for a broken link or a foreign header. What this rank saw is seldom the first
@@ -161,12 +161,12 @@ impl<'a> Watch<'a> {
             other,
             Loss::Other(format!("has no working link to {me}, in {}: {cause}", self.call())),
         );
-        let patience = match cause.kind() {
+        let timeout = match cause.kind() {
             // Both ends have just spoken, so there is no death to wait for.
             io::ErrorKind::NotConnected => Duration::ZERO,
-            _ => self.channel.epoch.job.system.settings().silence_timeout() + VERDICT_PATIENCE,
+            _ => self.channel.epoch.job.system.settings().silence_timeout() + VERDICT_TIMEOUT,
         };
-        self.await_verdict(Trouble::Closed, &[peer], patience, report)
+        self.await_verdict(Trouble::Closed, &[peer], timeout, report)
     }
 
     pub fn foreign_header(&self, peer: usize) -> Error {
@@ -184,21 +184,21 @@ impl<'a> Watch<'a> {
         self.await_verdict(
             Trouble::Foreign,
             &[peer],
-            VERDICT_PATIENCE,
+            VERDICT_TIMEOUT,
             Report { culprits: Vec::new(), failure },
         )
     }
 
-    /// Asks the coordinator until the epoch ends, and after `patience` reports `fallback`.
+    /// Asks the coordinator until the epoch ends, and after `timeout` reports `fallback`.
     fn await_verdict(
         &self,
         trouble: Trouble,
         peers: &[usize],
-        patience: Duration,
+        timeout: Duration,
         fallback: Report,
     ) -> Error {
         let (epoch, started) = (&self.channel.epoch, Instant::now());
-        while let Some(left) = patience.checked_sub(started.elapsed()) {
+        while let Some(left) = timeout.checked_sub(started.elapsed()) {
             self.inquire(trouble, peers);
             if let Some(error) = epoch.await_end(left.min(FIRST_INQUIRY)) {
                 return error;
@@ -206,7 +206,7 @@ impl<'a> Watch<'a> {
         }
         let failure = fallback.failure.clone();
         epoch.job.system.report(fallback);
-        let election = 8 * epoch.job.system.settings().silence_timeout() + 5 * VERDICT_PATIENCE;
+        let election = 8 * epoch.job.system.settings().silence_timeout() + 5 * VERDICT_TIMEOUT;
         epoch.await_end(election).unwrap_or_else(|| crate::error::from_failure(failure))
     }
 
@@ -226,9 +226,9 @@ impl<'a> Watch<'a> {
             waited: self.waited(),
             trouble,
         };
-        let (post, supersede) = (system.post().clone(), epoch.superseder());
-        system.post().spawn(async move {
-            if let Ok(Verdict::MovedOn) = post.ask(coordinator, stall, 2 * VERDICT_PATIENCE).await {
+        let (rpc, supersede) = (system.rpc().clone(), epoch.superseder());
+        system.rpc().spawn(async move {
+            if let Ok(Verdict::MovedOn) = rpc.ask(coordinator, stall, 2 * VERDICT_TIMEOUT).await {
                 supersede();
             }
         });

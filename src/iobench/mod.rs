@@ -27,7 +27,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use noderun_actors::iobench::{Fetch, Forget, Start};
-use noderun_actors::{Member, PostError};
+use noderun_actors::{Member, RpcError};
 
 pub use noderun_actors::iobench::{
     Direction, Engine, Place, Plan, Ranking, Report, Run, Setting, Size, Storage, SweepError,
@@ -83,13 +83,12 @@ impl Node {
         };
         let leases: Vec<_> = members.into_iter().map(lease).collect();
 
-        let (post, timeout) =
-            (self.system().post().clone(), self.system().settings().call_timeout());
+        let (rpc, timeout) = (self.system().rpc().clone(), self.system().settings().call_timeout());
         let nodes: Vec<_> = leases.iter().map(|lease| lease.member.id).collect();
         let start = Start { ticket, plan: plan.clone() };
         let replies =
-            self.system().post().run(async move { post.ask_all(nodes, start, timeout).await });
-        let replies = replies.into_iter().flatten().chain(std::iter::repeat(Err(PostError::Gone)));
+            self.system().rpc().run(async move { rpc.ask_all(nodes, start, timeout).await });
+        let replies = replies.into_iter().flatten().chain(std::iter::repeat(Err(RpcError::Gone)));
         let sweeps = leases.into_iter().zip(replies);
         sweeps
             .map(|(lease, reply)| Ok(Sweep { report: lease.unpack(reply)?, lease, ended: false }))
@@ -172,7 +171,7 @@ struct Lease<'node> {
 }
 
 impl Lease<'_> {
-    fn unpack<T>(&self, reply: Result<Result<T, SweepError>, PostError>) -> Result<T> {
+    fn unpack<T>(&self, reply: Result<Result<T, SweepError>, RpcError>) -> Result<T> {
         let (member, ranks) = (&self.member, self.member.ranks().collect());
         match reply {
             Ok(Ok(value)) => Ok(value),
@@ -189,9 +188,9 @@ impl Lease<'_> {
                 }
                 let message = format!("{member} {cause}, so its sweep was given up");
                 Err(match cause {
-                    PostError::Silent(_) => Error::Timeout { ranks, message },
-                    PostError::Gone => Error::Lost { ranks, message },
-                    PostError::Failed(_) => Error::Invalid { message },
+                    RpcError::Silent(_) => Error::Timeout { ranks, message },
+                    RpcError::Gone => Error::Lost { ranks, message },
+                    RpcError::Failed(_) => Error::Invalid { message },
                 })
             }
         }
@@ -201,9 +200,9 @@ impl Lease<'_> {
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let system = self.node.system();
-        let (post, timeout) = (system.post().clone(), system.settings().call_timeout());
+        let (rpc, timeout) = (system.rpc().clone(), system.settings().call_timeout());
         let (to, forget) = (self.member.id, Forget { ticket: self.ticket });
-        system.post().spawn(async move { drop(post.ask(to, forget, timeout).await) });
+        system.rpc().spawn(async move { drop(rpc.ask(to, forget, timeout).await) });
     }
 }
 

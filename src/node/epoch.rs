@@ -23,12 +23,12 @@ impl Epoch {
     /// Waits for an epoch numbered `least` or later that has enough ranks.
     pub fn enter(job: &Arc<Job>, least: u64) -> Result<Arc<Self>> {
         let settings = job.system.settings();
-        let patience =
+        let timeout =
             settings.call_timeout().max(settings.join_timeout()) + 8 * settings.silence_timeout();
-        let found = job.system.wait_for(Instant::now() + patience, |view| {
+        let found = job.system.wait_for(Instant::now() + timeout, |view| {
             match (&view.roster, ended(view)) {
                 (_, Some(error)) => Some(Err(error)),
-                (Some(roster), _) if roster.ready && roster.generation >= least => {
+                (Some(roster), _) if roster.ready && roster.epoch >= least => {
                     Some(Ok(roster.clone()))
                 }
                 _ => None,
@@ -50,7 +50,7 @@ impl Epoch {
     }
 
     pub fn number(&self) -> u64 {
-        self.roster.generation
+        self.roster.epoch
     }
 
     /// [`check`](Self::check), unless nothing has happened since `seen` was last updated.
@@ -69,9 +69,9 @@ impl Epoch {
         self.end_in(&self.job.system.view()).map_or(Ok(()), Err)
     }
 
-    /// Waits at most `patience` for this epoch to end.
-    pub fn await_end(&self, patience: Duration) -> Option<Error> {
-        self.job.system.wait_for(Instant::now() + patience, |view| self.end_in(view))
+    /// Waits at most `timeout` for this epoch to end.
+    pub fn await_end(&self, timeout: Duration) -> Option<Error> {
+        self.job.system.wait_for(Instant::now() + timeout, |view| self.end_in(view))
     }
 
     /// A function that ends this epoch as soon as a later one is known.
@@ -88,7 +88,7 @@ impl Epoch {
     }
 
     fn change_to(&self, latest: &Roster) -> Option<Error> {
-        if latest.generation == self.number() && latest.ready {
+        if latest.epoch == self.number() && latest.ready {
             return None;
         }
         let missing_from = |roster: &Roster, member: &Member| roster.member(member.id).is_none();

@@ -20,7 +20,7 @@ pub(crate) struct Job {
     /// An epoch that only adds members does not end the one before it.
     pub defers_newcomers: AtomicBool,
     desk: Arc<Desk>,
-    groups: Mutex<Vec<Weak<group::Shared>>>,
+    groups: Mutex<Vec<Weak<group::GroupState>>>,
 }
 
 /// Counts changes that calls must look at, so that the fast path reads one word.
@@ -68,13 +68,13 @@ impl Job {
         self.desk.journal.retire(mesh);
     }
 
-    pub fn track(&self, group: &Arc<group::Shared>) {
+    pub fn track(&self, group: &Arc<group::GroupState>) {
         let mut groups = self.groups.lock();
         groups.retain(|group| group.strong_count() > 0);
         groups.push(Arc::downgrade(group));
     }
 
-    pub fn groups(&self) -> Vec<Arc<group::Shared>> {
+    pub fn groups(&self) -> Vec<Arc<group::GroupState>> {
         self.groups.lock().iter().filter_map(Weak::upgrade).collect()
     }
 

@@ -104,7 +104,7 @@ impl Node {
     /// Whether this rank knows of a later membership than its world's. Ranks hear of one at
     /// different moments, so they should regroup together if any of them has.
     pub fn newcomers_waiting(&self) -> bool {
-        self.job.system.roster().is_some_and(|roster| roster.generation > self.world.lock().epoch())
+        self.job.system.roster().is_some_and(|roster| roster.epoch > self.world.lock().epoch())
     }
 
     /// Leaves the job, once this rank's calls have ended and their data has arrived. The other
@@ -164,7 +164,7 @@ impl Drop for Node {
                 .filter(|me| me.launcher().is_none())
             {
                 let how = noderun_actors::Loss::Other("panicked".into());
-                self.system().report(noderun_actors::supervisor::membership::lost(me, how));
+                self.system().report(noderun_actors::membership::lost(me, how));
             }
         } else {
             self.job.groups().iter().for_each(|group| group.drain());

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
-use noderun_actors::supervisor::membership::message::Claim;
-use noderun_actors::supervisor::membership::{BEAT, Quorum};
+use noderun_actors::membership::message::Claim;
+use noderun_actors::membership::{BEAT, Quorum};
 use noderun_actors::{NodeId, Roster};
 use noderun_transport::link::memory::Dice;
 
@@ -70,16 +70,14 @@ fn run(seed: u64, quorum: Option<Quorum>) -> Result<bool, String> {
             .collect();
         let has_majority =
             latest.iter().all(|roster| roster.is_quorum(|id| !disturbed.contains(&id)));
-        let (reported_at, generation) = world.last_report;
-        if reported_at > calm && generation == latest[0].generation
-            || !has_majority && world.now > calm
-        {
+        let (reported_at, epoch) = world.last_report;
+        if reported_at > calm && epoch == latest[0].epoch || !has_majority && world.now > calm {
             return Ok(has_majority);
         }
         if world.now > calm + RECOVERY {
             return Err(format!(
                 "a majority did not get on, in epoch {}: {:?}",
-                latest[0].epoch,
+                latest[0].version,
                 world.failures()
             ));
         }

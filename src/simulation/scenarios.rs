@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use noderun_actors::supervisor::membership::message::Claim;
+use noderun_actors::membership::message::Claim;
 use noderun_actors::{Failure, Loss};
 
 use super::world::{Faults, HEARTBEAT_TIMEOUT, World};

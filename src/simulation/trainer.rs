@@ -41,18 +41,18 @@ struct Call {
 }
 
 impl Trainer {
-    pub fn generation(&self) -> Option<u64> {
+    pub fn epoch(&self) -> Option<u64> {
         self.call.as_ref().map(|call| call.id.epoch)
     }
 
     /// Abandons the call in progress if `roster` has other ranks.
     pub fn regroup(&mut self, roster: &Roster, node: NodeId, network: &Network) {
-        if roster.ready && self.generation() == Some(roster.generation) {
+        if roster.ready && self.epoch() == Some(roster.epoch) {
             return;
         }
         let ids: Arc<[NodeId]> = roster.ranks().map(|rank| rank.id).collect();
         self.call = ids.iter().position(|&id| id == node).filter(|_| roster.ready).map(|me| {
-            let (id, ranks) = (MeshId { epoch: roster.generation, group: roster.job }, ids.len());
+            let (id, ranks) = (MeshId { epoch: roster.epoch, group: roster.job }, ids.len());
             let request = Request::AllGather {
                 algorithm: Algorithm::RecursiveDoubling,
                 blocks: Blocks::even(0..4 * ranks, ranks),

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use noderun_actors::supervisor::membership::message::{Applicant, Claim, Message, Terms};
-use noderun_actors::supervisor::membership::{BEAT, Membership, Output, Quorum, Start};
+use noderun_actors::membership::message::{Claim, JobConfig, JoinRequest, Message};
+use noderun_actors::membership::{BEAT, Membership, Output, Quorum, Start};
 use noderun_actors::{Event, Exit, ExitStatus, Failure, Member, NodeId, Roster, Settings};
 use noderun_transport::link::memory::{Dice, Network};
 
@@ -63,7 +63,7 @@ pub struct World {
     pub violation: Option<String>,
     /// Every roster that anybody has installed, by job and epoch.
     pub rosters: BTreeMap<(u64, u64), Arc<Roster>>,
-    /// When a round was last reported, and in which generation.
+    /// When a round was last reported, and in which epoch.
     pub last_report: (Duration, u64),
     faults: Faults,
     settings: Settings,
@@ -111,16 +111,21 @@ impl World {
             (Some(founders), None)
         };
         let min_world_size = self.settings.min_world_size;
-        self.spawn(claim, Some(Terms { nnodes, world_size, servers: 0, min_world_size }), None)
+        self.spawn(claim, Some(JobConfig { nnodes, world_size, servers: 0, min_world_size }), None)
     }
 
-    fn spawn(&mut self, claim: Claim, terms: Option<Terms>, launcher: Option<NodeId>) -> NodeId {
+    fn spawn(
+        &mut self,
+        claim: Claim,
+        terms: Option<JobConfig>,
+        launcher: Option<NodeId>,
+    ) -> NodeId {
         let id = NodeId(self.processes.len() as u64);
-        let me = Applicant {
+        let me = JoinRequest {
             id,
             claim,
             terms,
-            manners: (&self.settings).into(),
+            link_config: (&self.settings).into(),
             host: "host".into(),
             pid: id.0 as u32,
             contact: Arc::default(),
@@ -203,11 +208,11 @@ impl World {
     }
 
     fn train(&mut self, node: NodeId) {
-        let Some(generation) = self.at(node).trainer.generation() else { return };
+        let Some(epoch) = self.at(node).trainer.epoch() else { return };
         let host = self.at(node).host;
         let now = self.now;
         let is_cut_off = now < self.at(host).cut_off_until;
-        // Two sides of a partition share no generation unless the membership is wrong.
+        // Two sides of a partition share no epoch unless the membership is wrong.
         let is_divided =
             |roster: &Arc<Roster>| roster.ranks().any(|rank| !self.reaches(node, rank.id));
         self.data.set_cut_off(
@@ -220,7 +225,7 @@ impl World {
             match self.at(node).trainer.poll() {
                 Ok(None) => {}
                 Ok(Some([round, run, result])) => {
-                    self.last_report = (self.now, generation);
+                    self.last_report = (self.now, epoch);
                     if *self.results.entry((run, round)).or_insert(result) != result {
                         self.violation.get_or_insert(format!("round {round} has two results"));
                     }
@@ -257,10 +262,10 @@ impl World {
     }
 
     fn installed(&mut self, node: NodeId, roster: &Arc<Roster>) {
-        if self.rosters.entry((roster.job, roster.epoch)).or_insert_with(|| roster.clone())
+        if self.rosters.entry((roster.job, roster.version)).or_insert_with(|| roster.clone())
             != roster
         {
-            self.violation.get_or_insert(format!("epoch {} has two memberships", roster.epoch));
+            self.violation.get_or_insert(format!("roster {} exists twice", roster.version));
         }
         let process = &mut self.processes[node.0 as usize];
         process.trainer.regroup(roster, node, &self.data);
@@ -384,11 +389,11 @@ impl World {
         self.latest(|claim| claim == Claim::Child { rank })
     }
 
-    /// The live ranks that are in the latest generation.
+    /// The live ranks that are in the latest epoch.
     pub fn working_ranks(&self) -> Vec<usize> {
-        let latest = self.processes.iter().filter_map(|process| process.trainer.generation()).max();
+        let latest = self.processes.iter().filter_map(|process| process.trainer.epoch()).max();
         let working = self.processes.iter().filter(|process| {
-            process.is_alive && latest.is_some() && process.trainer.generation() == latest
+            process.is_alive && latest.is_some() && process.trainer.epoch() == latest
         });
         let ranks = working.filter_map(|process| {
             if let Claim::Child { rank } | Claim::Rank { rank } = process.claim {

@@ -17,8 +17,8 @@ const LINKS: [Transport; 2] = [Transport::Auto, Transport::Quic];
 
 /// Settings under which a hang fails the test, and a loaded machine does not.
 fn job(transport: Transport) -> Builder {
-    let patience = Duration::from_secs(60);
-    Node::builder().transport(transport).timeout(patience).heartbeat_timeout(patience)
+    let timeout = Duration::from_secs(60);
+    Node::builder().transport(transport).timeout(timeout).heartbeat_timeout(timeout)
 }
 
 /// Small whole numbers, which add up exactly in any order and have no short period.

@@ -79,10 +79,10 @@ fn three_silos_train_the_model_of_one_machine_through_a_blackout_and_new_ports()
     let fedavg = "fedavg --silos --rounds 6 --json";
     let alone = noderun(&format!("-n 3 {fedavg}")).spawn();
     let sites = Sites::up(3);
-    let patience = format!("--heartbeat-timeout {}s", 2 * silence().as_secs() + 20);
-    let hub = member(sites.hub(), &format!("serve scheduler {patience}")).spawn();
+    let timeout = format!("--heartbeat-timeout {}s", 2 * silence().as_secs() + 20);
+    let hub = member(sites.hub(), &format!("serve scheduler {timeout}")).spawn();
     let launchers: Vec<_> =
-        sites.launchers(&format!("{patience} {fedavg}")).map(Cmd::spawn).collect();
+        sites.launchers(&format!("{timeout} {fedavg}")).map(Cmd::spawn).collect();
     let rounds = || launchers[0].stdout().lines().count();
     let await_rounds = |count| launchers[0].until("a round", || (rounds() >= count).then_some(()));
     let mappings = || Some(sites.mappings()).filter(|mappings| mappings.len() >= 3);

@@ -7,7 +7,7 @@ use noderun::profile::Memory;
 use tracing::info_span;
 use tracing_subscriber::prelude::*;
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[test]
 fn gathers_in_mid_training_leave_the_collectives_alone() {
@@ -16,7 +16,7 @@ fn gathers_in_mid_training_leave_the_collectives_alone() {
         profiler.start();
         profiler.set_stage(1 - node.rank() as u64 / 2);
         profiler.set_setting("rank", node.rank())?;
-        let gather = || (0..5).map(|_| profiler.gather(PATIENCE)).collect::<Vec<_>>();
+        let gather = || (0..5).map(|_| profiler.gather(TIMEOUT)).collect::<Vec<_>>();
         let mut profiles = std::thread::scope(|scope| {
             let gathering = (node.rank() == 0).then(|| scope.spawn(gather));
             for step in 1..=200 {
@@ -29,7 +29,7 @@ fn gathers_in_mid_training_leave_the_collectives_alone() {
             gathering.map_or(Vec::new(), |thread| thread.join().unwrap())
         });
         node.world().barrier()?;
-        profiles.extend((node.rank() == 0).then(|| profiler.gather(PATIENCE)));
+        profiles.extend((node.rank() == 0).then(|| profiler.gather(TIMEOUT)));
         node.world().barrier()?;
         Ok(profiles)
     });
@@ -66,7 +66,7 @@ fn spans_become_steps_phases_and_operators_of_their_own_rank() {
             drop(tracing::debug_span!("too fine").entered());
         }
         node.world().barrier()?;
-        let profile = node.profiler().gather(PATIENCE);
+        let profile = node.profiler().gather(TIMEOUT);
         node.world().barrier()?;
         Ok(profile)
     });

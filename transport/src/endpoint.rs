@@ -67,7 +67,7 @@ impl DialError {
 /// Dials all addresses, each a little after the one before, and keeps the first that answers.
 pub(crate) async fn dial_any<T: Send + 'static, F>(
     addresses: &[SocketAddr],
-    patience: Duration,
+    timeout: Duration,
     dial: impl Fn(SocketAddr) -> F,
 ) -> Result<T, DialError>
 where
@@ -81,7 +81,7 @@ where
                 tokio::time::sleep(DIAL_STAGGER * turn).await;
             }
             let silence = |_| Err(DialError::unreachable(address, "no answer"));
-            tokio::time::timeout(patience, attempt).await.unwrap_or_else(silence)
+            tokio::time::timeout(timeout, attempt).await.unwrap_or_else(silence)
         });
     }
     let (mut tried, mut refusal) = (Vec::new(), None);

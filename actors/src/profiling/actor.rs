@@ -72,13 +72,13 @@ pub(super) struct TakeReport;
 #[derive(Serialize, Deserialize)]
 pub(super) struct Deposit(pub(super) Report);
 
-/// From rank 0 to a host's first rank: asks it to collect its host's reports within `patience`,
+/// From rank 0 to a host's first rank: asks it to collect its host's reports within `timeout`,
 /// and to send them over `mesh`. The reply is their size.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct JoinGather {
     pub(super) root: NodeId,
     pub(super) mesh: MeshId,
-    pub(super) patience: Duration,
+    pub(super) timeout: Duration,
 }
 
 /// A piece of a file that `rank` left on another host.

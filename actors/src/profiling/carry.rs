@@ -20,7 +20,7 @@ use super::clock::History;
 use super::format::{Kind, ORIGINS_FILE, Origin, Origins, RANKS_FOLDER, Stamp};
 use super::gather::{GRACE, POLL};
 use crate::units::show_duration;
-use crate::{Failure, MAX_WORLD_SIZE, Member, NodeId, PostError, files};
+use crate::{Failure, MAX_WORLD_SIZE, Member, NodeId, RpcError, files};
 
 /// The folder in which the lowest rank leaves the node records, within its own.
 pub const RECORDS_FOLDER: &str = "noderun-records";
@@ -32,7 +32,7 @@ const MAX_FILE_BYTES: u64 = 64 << 30;
 /// Often enough to follow drift, and to see the wall clock being set.
 const CLOCK_PERIOD: Duration = Duration::from_secs(5);
 /// After a failure, how long a launcher that still answers gets to stop its ranks and send.
-const STOPPING_PATIENCE: Duration = Duration::from_secs(60);
+const STOPPING_TIMEOUT: Duration = Duration::from_secs(60);
 const CLOSED: &str = "the first host takes no more traces";
 
 /// The receiving end.
@@ -92,7 +92,7 @@ impl Holding {
         let holding = Self { station: station.clone(), run_dir, folder, ranks, made };
         // Before the ranks start and make the host busy.
         holding.measure_clock();
-        holding.station.node.post().spawn(async move {
+        holding.station.node.rpc().spawn(async move {
             loop {
                 tokio::time::sleep(CLOCK_PERIOD).await;
                 if station.depot.lock().is_none() {
@@ -106,7 +106,7 @@ impl Holding {
 
     fn measure_clock(&self) {
         let station = self.station.clone();
-        self.station.node.post().run(async move { station.measure_clock().await });
+        self.station.node.rpc().run(async move { station.measure_clock().await });
     }
 
     /// Where the traces lie until they are carried.
@@ -142,18 +142,17 @@ impl Holding {
         &self,
         peers: impl IntoIterator<Item = &'a Member>,
     ) -> BTreeMap<NodeId, String> {
-        let (post, patience) = (self.station.node.post().clone(), self.patience());
+        let (rpc, timeout) = (self.station.node.rpc().clone(), self.timeout());
         let ids: Vec<_> = peers.into_iter().map(|peer| peer.id).collect();
         let asked = ids.clone();
-        let replies =
-            post.clone().run(async move { post.ask_all(asked, ReadClock, patience).await });
+        let replies = rpc.clone().run(async move { rpc.ask_all(asked, ReadClock, timeout).await });
         let silent =
             |(id, reply): (_, Result<_, _>)| Some((id, format!("that host {}", reply.err()?)));
-        let replies = replies.unwrap_or_else(|| vec![Err(PostError::Gone); ids.len()]);
+        let replies = replies.unwrap_or_else(|| vec![Err(RpcError::Gone); ids.len()]);
         ids.into_iter().zip(replies).filter_map(silent).collect()
     }
 
-    fn patience(&self) -> Duration {
+    fn timeout(&self) -> Duration {
         self.station.node.settings().silence_timeout()
     }
 
@@ -163,11 +162,11 @@ impl Holding {
 
     fn send(&self, to: NodeId, give_up: &dyn Fn() -> bool) -> Result<(), String> {
         self.station.depot.lock().take();
-        let post = self.station.node.post();
+        let rpc = self.station.node.rpc();
         let unheard = |error| format!("the first host {error}");
         let store = |piece| match give_up() {
             true => Err("it was interrupted".to_owned()),
-            false => post.ask_blocking(to, piece, self.patience().max(GRACE)).map_err(unheard)?,
+            false => rpc.ask_blocking(to, piece, self.timeout().max(GRACE)).map_err(unheard)?,
         };
         let sent = self
             .ranks
@@ -179,7 +178,7 @@ impl Holding {
                 self.folder.display()
             )
         });
-        let told = post.ask_blocking(to, Delivered(self.delivery(problem)), self.patience());
+        let told = rpc.ask_blocking(to, Delivered(self.delivery(problem)), self.timeout());
         sent.and(told.map_err(unheard).flatten())?;
         let _ = fs::remove_dir_all(&self.folder);
         let _ = self.made.iter().try_for_each(fs::remove_dir);
@@ -196,7 +195,7 @@ impl Holding {
         let is_rank = everyone.iter().any(|peer| peer.rank().is_some());
         // A launcher may wait as long as the job runs. A rank cannot know that it does.
         let (mut since, mut pinged) = (Instant::now(), Instant::now());
-        let limit = if is_rank { GRACE } else { STOPPING_PATIENCE };
+        let limit = if is_rank { GRACE } else { STOPPING_TIMEOUT };
         loop {
             let mut awaited = station.peers();
             if let Some(depot) = &*station.depot.lock() {

@@ -10,7 +10,7 @@ use super::Station;
 use super::actor::{Deposit, JoinGather, TakeReport};
 use super::record::{Missing, NodeRecord, missing, node_record};
 use super::station::Report;
-use crate::{Member, PostError};
+use crate::{Member, RpcError};
 
 /// Group ids with this bit are kept for profiling.
 const RESERVED_GROUP: u64 = 1 << 63;
@@ -51,8 +51,8 @@ impl Station {
                 peers.min_by_key(|peer| peer.id != self.node.id()).cloned()
             };
             let firsts: Vec<_> = nodes.values().filter_map(|node| first_of(&node.ranks)).collect();
-            let patience = deadline.saturating_duration_since(Instant::now()) / share;
-            for (rank, answer) in self.fan_in(firsts, patience) {
+            let allowance = deadline.saturating_duration_since(Instant::now()) / share;
+            for (rank, answer) in self.fan_in(firsts, allowance) {
                 answers.entry(rank).or_insert(answer);
             }
             unheard.retain(|peer| peer.rank().is_some_and(|rank| !answers.contains_key(&rank)));
@@ -66,7 +66,7 @@ impl Station {
             let (mut records, mut clock, mut absent) = (Vec::new(), Vec::new(), BTreeMap::new());
             for rank in node.ranks {
                 let hidden = unheard.iter().any(|peer| peer.rank() == Some(rank));
-                let reason = if hidden { PostError::Silent(timeout) } else { PostError::Gone };
+                let reason = if hidden { RpcError::Silent(timeout) } else { RpcError::Gone };
                 match answers.remove(&rank).unwrap_or_else(|| Err(format!("it {reason}"))) {
                     Ok(report) => {
                         clock = std::cmp::max_by_key(report.clock, clock, Vec::len);
@@ -90,24 +90,20 @@ impl Station {
     }
 
     /// Forms a group of `firsts` and this rank, receives their hosts' answers, and releases it.
-    fn fan_in(self: &Arc<Self>, mut firsts: Vec<Member>, patience: Duration) -> Answers {
-        let deadline = Instant::now() + patience;
+    fn fan_in(self: &Arc<Self>, mut firsts: Vec<Member>, timeout: Duration) -> Answers {
+        let deadline = Instant::now() + timeout;
         let Some(roster) = self.node.roster() else { return Answers::new() };
         let Some(me) = roster.member(self.node.id()) else { return Answers::new() };
         let collects_here = firsts.extract_if(.., |first| first.id == me.id).count() > 0;
-        let id = MeshId { epoch: roster.generation, group: RESERVED_GROUP | random_u64() };
-        let request = JoinGather { root: me.id, mesh: id, patience };
+        let id = MeshId { epoch: roster.epoch, group: RESERVED_GROUP | random_u64() };
+        let request = JoinGather { root: me.id, mesh: id, timeout };
         let (station, ids) =
             (self.clone(), firsts.iter().map(|first| first.id).collect::<Vec<_>>());
-        let Some((sizes, own)) = self.node.post().run(async move {
+        let Some((sizes, own)) = self.node.rpc().run(async move {
             let own = async {
-                if collects_here {
-                    station.collect_host(patience / 2).await
-                } else {
-                    Answers::new()
-                }
+                if collects_here { station.collect_host(timeout / 2).await } else { Answers::new() }
             };
-            tokio::join!(station.node.post().ask_all(ids, request, patience.mul_f64(0.75)), own)
+            tokio::join!(station.node.rpc().ask_all(ids, request, timeout.mul_f64(0.75)), own)
         }) else {
             return Answers::new();
         };
@@ -142,9 +138,9 @@ impl Station {
 
     /// On a host's first rank: its part of [`Station::fan_in`].
     pub(super) async fn join_gather(self: Arc<Self>, request: JoinGather) -> Result<u64, String> {
-        let patience = request.patience.min(crate::units::MAX_DURATION);
-        let deadline = Instant::now() + patience;
-        let bytes = encode(&self.collect_host(patience / 2).await)?;
+        let timeout = request.timeout.min(crate::units::MAX_DURATION);
+        let deadline = Instant::now() + timeout;
+        let bytes = encode(&self.collect_host(timeout / 2).await)?;
         let roster = self.node.roster().ok_or("it has not joined")?;
         let members = [request.root, self.node.id()].map(|id| roster.member(id));
         let [Some(root), Some(me)] = members else { return Err("it is in another epoch".into()) };
@@ -159,7 +155,7 @@ impl Station {
     }
 
     /// The answers of this host's ranks, this one with a fresh clock offset.
-    async fn collect_host(self: &Arc<Self>, patience: Duration) -> Answers {
+    async fn collect_host(self: &Arc<Self>, timeout: Duration) -> Answers {
         let mut answers = self.deposited();
         let ranks = self.layout().neighbours(self.subject().rank);
         let mut others = self.peers();
@@ -168,9 +164,9 @@ impl Station {
             peer.rank().is_some_and(|r| ranks.contains(&r) && !answers.contains_key(&r))
         });
         let asking =
-            self.node.post().ask_all(others.iter().map(|peer| peer.id), TakeReport, patience);
+            self.node.rpc().ask_all(others.iter().map(|peer| peer.id), TakeReport, timeout);
         let (replies, _) =
-            tokio::join!(asking, tokio::time::timeout(patience, self.clone().note_clock()));
+            tokio::join!(asking, tokio::time::timeout(timeout, self.clone().note_clock()));
         let replies = replies.into_iter().map(|reply| reply.map_err(|error| format!("it {error}")));
         answers.extend(others.iter().filter_map(Member::rank).zip(replies));
         answers.extend(self.deposited());
@@ -195,20 +191,20 @@ impl Station {
         while Instant::now() < deadline && !has_failed() && self.peers().iter().any(is_awaited) {
             std::thread::sleep(POLL);
         }
-        let patience = if has_failed() { HASTE } else { GRACE };
+        let timeout = if has_failed() { HASTE } else { GRACE };
         if me == lowest {
-            return Some(self.gather(2 * patience));
+            return Some(self.gather(2 * timeout));
         }
         let station = self.clone();
-        self.node.post().run(async move {
+        self.node.rpc().run(async move {
             let reports = if me == first {
-                station.collect_host(patience).await.into_values().flatten().collect()
+                station.collect_host(timeout).await.into_values().flatten().collect()
             } else {
                 vec![station.report()]
             };
             for report in reports {
                 for to in [first, lowest].into_iter().filter(|&to| to != me) {
-                    match station.node.post().ask(to, Deposit(report.clone()), patience).await {
+                    match station.node.rpc().ask(to, Deposit(report.clone()), timeout).await {
                         Ok(()) => break,
                         Err(_) if to == lowest => return,
                         Err(_) => {}

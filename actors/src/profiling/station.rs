@@ -15,7 +15,7 @@ use super::layout::Layout;
 use super::record::{ClockOffset, RankRecord};
 use super::spool::Subject;
 use super::{Recorder, Settings};
-use crate::{Event, Member, NodeId, Shared, View};
+use crate::{Event, Member, NodeHandle, NodeId, View};
 
 /// A measurement is the quickest of this many round trips, or of more on a busy host.
 const ROUND_TRIPS: std::ops::RangeInclusive<usize> = 8..=64;
@@ -28,7 +28,7 @@ const MAX_OFFSETS: usize = 64;
 
 /// One node's part in profiling.
 pub struct Station {
-    pub(super) node: Shared,
+    pub(super) node: NodeHandle,
     recorder: Arc<Recorder>,
     layout: Arc<Mutex<Layout>>,
     follow_rosters: Once,
@@ -56,7 +56,7 @@ pub(super) struct Report {
 }
 
 impl Station {
-    pub(super) fn new(node: Shared) -> Self {
+    pub(super) fn new(node: NodeHandle) -> Self {
         let (recorder, layout, stages, clock, deposits, depot) = Default::default();
         Self { node, recorder, layout, follow_rosters: Once::new(), stages, clock, deposits, depot }
     }
@@ -67,7 +67,7 @@ impl Station {
     }
 
     /// The node.
-    pub fn node(&self) -> &Shared {
+    pub fn node(&self) -> &NodeHandle {
         &self.node
     }
 
@@ -89,7 +89,7 @@ impl Station {
         ] {
             value.inspect(|value| _ = self.recorder.set_setting(name, value));
         }
-        self.node.post().run(self.clone().note_clock());
+        self.node.rpc().run(self.clone().note_clock());
         self.recorder.start(settings);
     }
 
@@ -166,9 +166,9 @@ impl Station {
         for trip in 1..=*ROUND_TRIPS.end() {
             // A poor sample, with its honest error, is worth far more than none.
             let limit = if best.is_some() { REFINING_TIME } else { GRACE };
-            let patience = limit.saturating_sub(began.elapsed());
+            let timeout = limit.saturating_sub(began.elapsed());
             let sent_ns = clock::monotonic_ns();
-            let Ok((reading, theirs)) = self.node.post().ask(reference, ReadClock, patience).await
+            let Ok((reading, theirs)) = self.node.rpc().ask(reference, ReadClock, timeout).await
             else {
                 break;
             };

@@ -8,12 +8,12 @@ use actix::{Actor, ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use noderun_transport::control::{Channel, Routes};
 use noderun_transport::{NodeId, codec};
 
-use super::membership::message::{Message, Report};
-use super::membership::{BEAT, Event, Membership, Output};
 use crate::Exit;
-use crate::system::Shared;
+use crate::membership::message::{Message, Report};
+use crate::membership::{BEAT, Event, Membership, Output};
+use crate::system::NodeHandle;
 
-const DIAL_PATIENCE: Duration = Duration::from_secs(3);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// All that can happen to a node's membership. One mailbox keeps it in order.
 pub(crate) enum Command {
@@ -33,7 +33,7 @@ impl actix::Message for Command {
 
 pub(crate) struct Supervisor {
     membership: Membership,
-    node: Shared,
+    node: NodeHandle,
     last_tick: Instant,
     dialling: HashSet<NodeId>,
     /// The epoch and the upstream that the routes were set for.
@@ -41,7 +41,7 @@ pub(crate) struct Supervisor {
 }
 
 impl Supervisor {
-    pub fn new(membership: Membership, node: Shared) -> Self {
+    pub fn new(membership: Membership, node: NodeHandle) -> Self {
         Self {
             membership,
             node,
@@ -64,7 +64,7 @@ impl Supervisor {
         }
         for event in &events {
             if let (Event::Roster(roster), Some(fabric)) = (event, self.node.fabric()) {
-                fabric.forget(roster.generation, |id| roster.member(id).is_some());
+                fabric.forget(roster.epoch, |id| roster.member(id).is_some());
             }
         }
         self.node.publish(&self.membership, events);
@@ -73,10 +73,10 @@ impl Supervisor {
     fn update_routes(&mut self) {
         let Some(roster) = self.membership.roster() else { return };
         let upstream = self.membership.upstream();
-        if std::mem::replace(&mut self.routed_for, (roster.epoch, upstream)) != self.routed_for {
+        if std::mem::replace(&mut self.routed_for, (roster.version, upstream)) != self.routed_for {
             let via =
                 roster.members.iter().filter_map(|member| Some((member.id, member.launcher()?)));
-            self.node.board().set_routes(Routes { via: via.collect(), upstream });
+            self.node.control().set_routes(Routes { via: via.collect(), upstream });
             if let (Some(relay), Some(fabric)) = (roster.voters().next(), self.node.fabric()) {
                 fabric.set_relay(relay.id, Arc::clone(&relay.contact));
             }
@@ -84,16 +84,16 @@ impl Supervisor {
     }
 
     fn send(&mut self, to: NodeId, message: &Message, context: &mut Context<Self>) {
-        let board = self.node.board().clone();
-        if board.is_neighbour(to) {
-            if let Err(cause) = board.send(to, Channel::Membership, message) {
+        let control = self.node.control().clone();
+        if control.is_neighbour(to) {
+            if let Err(cause) = control.send(to, Channel::Membership, message) {
                 tracing::error!("cannot send a membership message: {cause}");
             }
         } else if let Some(contact) = self.membership.contact_of(to)
             && self.dialling.insert(to)
         {
             let addresses = contact.addresses(contact.control_port, self.node.contact().host);
-            let dial = async move { board.dial(&addresses, Some(to), DIAL_PATIENCE).await };
+            let dial = async move { control.dial(&addresses, Some(to), DIAL_TIMEOUT).await };
             context.spawn(dial.into_actor(self).map(move |outcome, supervisor, context| {
                 supervisor.dialling.remove(&to);
                 if outcome.is_ok() {

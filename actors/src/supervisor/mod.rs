@@ -1,7 +1,6 @@
 //! The supervisor: it keeps the node in its job, and the node's other actors alive.
 
 mod actor;
-pub mod membership;
 mod rendezvous;
 mod restart;
 

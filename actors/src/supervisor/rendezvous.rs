@@ -7,16 +7,16 @@ use std::time::Duration;
 use actix::Addr;
 use noderun_transport::DialError;
 use noderun_transport::address::{self, Binding};
-use noderun_transport::control::Switchboard;
+use noderun_transport::control::ControlPlane;
 
-use super::membership::message::Report;
 use super::{Command, Supervisor};
-use crate::system::Shared;
+use crate::membership::message::Report;
+use crate::system::NodeHandle;
 use crate::{Config, Failure, Seat, Secret};
 
 /// A short first dial finds a host 0 that starts a moment later; long ones suit slow links.
-const FIRST_PATIENCE: Duration = Duration::from_millis(400);
-const LONGEST_PATIENCE: Duration = Duration::from_secs(3);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(400);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(3);
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// A node's control socket, and what follows from the port that it got.
@@ -174,16 +174,16 @@ pub(crate) async fn meet(
     entry: String,
     config: Config,
     held_port: Option<String>,
-    node: Shared,
+    node: NodeHandle,
     supervisor: Addr<Supervisor>,
 ) {
-    let board: &Switchboard = node.board();
-    let mut patience = FIRST_PATIENCE;
+    let control: &ControlPlane = node.control();
+    let mut timeout = FIRST_TIMEOUT;
     let fail = |failure| supervisor.do_send(Command::Report(Report::fatal(failure)));
     while node.is_joining() {
         let addresses = resolve(&entry).await;
         let outcome = match &addresses {
-            Ok(addresses) => board.dial(addresses, None, patience).await,
+            Ok(addresses) => control.dial(addresses, None, timeout).await,
             Err(cause) => Err(DialError::Unreachable(vec![cause.to_string()])),
         };
         // Host 0 may still be winding up the attempt before this one.
@@ -191,11 +191,11 @@ pub(crate) async fn meet(
         let is_first = config.rendezvous.first().is_none_or(|first| *first == entry);
         let is_final = is_child || config.attempt == 0 && is_first;
         match (outcome, &held_port) {
-            (Ok((peer, _)), _) if peer == board.id() => return board.hang_up(peer),
+            (Ok((peer, _)), _) if peer == control.id() => return control.close(peer),
             (Ok((peer, address)), _) => {
                 node.note_rendezvous(address);
                 supervisor.do_send(Command::Connected(peer));
-                while node.is_joining() && board.is_neighbour(peer) {
+                while node.is_joining() && control.is_neighbour(peer) {
                     tokio::time::sleep(PAUSE).await;
                 }
             }
@@ -212,7 +212,7 @@ pub(crate) async fn meet(
                     && addresses.is_ok_and(|addresses| {
                         !addresses.iter().any(|&to| address::has_route(to))
                     })
-                    && patience == LONGEST_PATIENCE =>
+                    && timeout == LONGEST_TIMEOUT =>
             {
                 return fail(Failure::Setup(format!(
                     "cannot reach the rendezvous: {cause}. Give --rendezvous an address of host 0 that this host has a route to"
@@ -221,7 +221,7 @@ pub(crate) async fn meet(
             (Err(cause), _) => supervisor.do_send(Command::Unanswered(cause.to_string())),
         }
         tokio::time::sleep(PAUSE).await;
-        patience = (patience + PAUSE * 4).min(LONGEST_PATIENCE);
+        timeout = (timeout + PAUSE * 4).min(LONGEST_TIMEOUT);
     }
 }
 

@@ -7,24 +7,24 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
 use actix::{Actor, Addr, AsyncContext, Context, Handler};
-use noderun_transport::control::{Channel, Event, Switchboard};
+use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{Contact, Fabric, FabricConfig, Identity, address, random_u64};
 use tokio::sync::oneshot;
 
-use super::Shared;
-use crate::supervisor::membership::message::{Applicant, Claim, Report, Terms};
-use crate::supervisor::membership::{BEAT, Membership, Start};
+use super::NodeHandle;
+use crate::membership::message::{Claim, JobConfig, JoinRequest, Report};
+use crate::membership::{BEAT, Membership, Start};
 use crate::supervisor::{Command, Hosted, Listener, Supervisor, meet};
 use crate::units::show_duration;
 use crate::worker::status;
-use crate::{Config, Failure, Post, Remote, Seat};
+use crate::{Config, Failure, Remote, Rpc, Seat};
 
 /// How long the last messages get to arrive.
-const GOODBYE_PATIENCE: Duration = Duration::from_millis(300);
+const GOODBYE_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Where a node's actors are installed.
 pub struct Host {
-    shared: Shared,
+    shared: NodeHandle,
     supervisor: Addr<Supervisor>,
     name: String,
     parts: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
@@ -32,13 +32,13 @@ pub struct Host {
 
 impl Host {
     /// The node.
-    pub fn node(&self) -> &Shared {
+    pub fn node(&self) -> &NodeHandle {
         &self.shared
     }
 
     /// The node's way to other nodes' actors.
-    pub fn post(&self) -> &Post {
-        self.shared.post()
+    pub fn rpc(&self) -> &Rpc {
+        self.shared.rpc()
     }
 
     /// Starts an actor, which is rebuilt when it panics. It shares a thread with the heartbeats,
@@ -56,7 +56,7 @@ impl Host {
 
     /// Lets any node send `M` to `actor`.
     pub fn serve<M: Remote, A: Actor<Context = Context<A>> + Handler<M>>(&self, actor: &Hosted<A>) {
-        self.post().serve::<M, A>(actor);
+        self.rpc().serve::<M, A>(actor);
     }
 
     /// Keeps what must outlive a rebuilt actor, for [`System::part`](super::System::part).
@@ -72,7 +72,7 @@ impl Host {
 }
 
 pub(super) struct Assembled {
-    pub shared: Shared,
+    pub shared: NodeHandle,
     pub supervisor: Addr<Supervisor>,
     pub address: SocketAddr,
     pub parts: Vec<Arc<dyn Any + Send + Sync>>,
@@ -103,8 +103,8 @@ pub(super) fn run(
         if let Some(fabric) = shared.fabric() {
             fabric.stop();
         }
-        shared.board().close(GOODBYE_PATIENCE).await;
-        shared.post().close();
+        shared.control().shut_down(GOODBYE_TIMEOUT).await;
+        shared.rpc().close();
         shared.drop_subscribers();
     });
     drop(tasks);
@@ -133,11 +133,11 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
     let host = nix::unistd::gethostname()
         .map_or_else(|_| "?".into(), |name| name.to_string_lossy().into_owned());
     let name = format!("process {} on {host}", std::process::id());
-    let me = Applicant {
+    let me = JoinRequest {
         id: shared.id(),
         claim,
         terms,
-        manners: (&config.settings).into(),
+        link_config: (&config.settings).into(),
         host,
         pid: std::process::id(),
         contact: Arc::new(shared.contact().clone()),
@@ -178,9 +178,10 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
     })
 }
 
-fn application(config: &Config) -> (Claim, Option<Terms>) {
+fn application(config: &Config) -> (Claim, Option<JobConfig>) {
     let crate::Settings { servers, min_world_size, .. } = config.settings;
-    let terms = |nnodes, world_size| Some(Terms { nnodes, world_size, servers, min_world_size });
+    let terms =
+        |nnodes, world_size| Some(JobConfig { nnodes, world_size, servers, min_world_size });
     match config.seat {
         Seat::Launcher { node_rank, nnodes, world_size, slots } => {
             (Claim::Launcher { node_rank, slots }, terms(Some(nnodes), world_size))
@@ -196,7 +197,7 @@ type Events = tokio::sync::mpsc::Receiver<Event>;
 fn open_planes(
     config: &Config,
     listener: Listener,
-) -> std::io::Result<(Shared, Events, SocketAddr)> {
+) -> std::io::Result<(NodeHandle, Events, SocketAddr)> {
     let Listener { socket, lifelines, binding, rendezvous, .. } = listener;
     let settings = &config.settings;
     let control_port = socket.local_addr()?.port();
@@ -221,21 +222,21 @@ fn open_planes(
     };
     // A child was started by the launcher that it dials, so it cannot be in the wrong job.
     let job = (!matches!(config.seat, Seat::Child { .. })).then_some(job);
-    let (board, events) = Switchboard::new(socket, identity.clone(), job.clone(), idle_timeout)?;
+    let (control, events) = ControlPlane::new(socket, identity.clone(), job.clone(), idle_timeout)?;
     if job.is_some() {
-        board.listen(lifelines)?;
+        control.listen(lifelines)?;
     }
     let has_links =
         !matches!(config.seat, Seat::Launcher { .. } | Seat::Server { sums: false, .. });
     let fabric =
         FabricConfig { identity, transport: settings.transport, binding, rendezvous, idle_timeout };
     let fabric =
-        has_links.then(|| Fabric::start(fabric, board.clone(), &mut contact)).transpose()?;
-    Ok((Shared::new(board, fabric, Arc::new(contact), settings.clone()), events, inside))
+        has_links.then(|| Fabric::start(fabric, control.clone(), &mut contact)).transpose()?;
+    Ok((NodeHandle::new(control, fabric, Arc::new(contact), settings.clone()), events, inside))
 }
 
 /// Hands each control message to whoever it is for.
-async fn deliver(mut events: Events, node: Shared, supervisor: Addr<Supervisor>) {
+async fn deliver(mut events: Events, node: NodeHandle, supervisor: Addr<Supervisor>) {
     while let Some(event) = events.recv().await {
         let command = match event {
             Event::Message { from, channel: Channel::Membership, body } => {
@@ -249,7 +250,7 @@ async fn deliver(mut events: Events, node: Shared, supervisor: Addr<Supervisor>)
                 continue;
             }
             Event::Message { from, channel: Channel::Actors, body } => {
-                node.post().receive(from, &body);
+                node.rpc().receive(from, &body);
                 continue;
             }
         };

@@ -1,7 +1,7 @@
 //! A node: the thread that hosts its actors, and the handle that the rest of the process holds.
 
 mod assembly;
-mod shared;
+mod handle;
 
 use std::any::Any;
 use std::net::SocketAddr;
@@ -15,17 +15,17 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 pub use self::assembly::Host;
-pub use self::shared::{Shared, View};
-use crate::supervisor::membership::message::Report;
+pub use self::handle::{NodeHandle, View};
+use crate::membership::message::Report;
 use crate::supervisor::{Command, Supervisor};
-use crate::{Config, Exit, Failure, PostError, Remote, Roster, Seat};
+use crate::{Config, Exit, Failure, Remote, Roster, RpcError, Seat};
 
 /// Membership has deadlines of its own. This one only guards against a node that has none left.
 const BACKSTOP: Duration = Duration::from_secs(10);
 
 /// A running node. No method needs a runtime, and all are safe to call inside one.
 pub struct System {
-    shared: Shared,
+    shared: NodeHandle,
     supervisor: Addr<Supervisor>,
     address: SocketAddr,
     is_rank: bool,
@@ -34,9 +34,9 @@ pub struct System {
 }
 
 impl Deref for System {
-    type Target = Shared;
+    type Target = NodeHandle;
 
-    fn deref(&self) -> &Shared {
+    fn deref(&self) -> &NodeHandle {
         &self.shared
     }
 }
@@ -88,8 +88,8 @@ impl System {
 
     /// Blocks until the node is a member; for a rank, until there are enough ranks to work.
     pub fn joined(&self) -> Result<Arc<Roster>, Failure> {
-        let patience = self.settings().call_timeout().max(self.settings().join_timeout());
-        let outcome = self.wait_for(Instant::now() + 2 * patience + BACKSTOP, |view| match view {
+        let timeout = self.settings().call_timeout().max(self.settings().join_timeout());
+        let outcome = self.wait_for(Instant::now() + 2 * timeout + BACKSTOP, |view| match view {
             View { roster: Some(roster), .. } if roster.ready || !self.is_rank => {
                 Some(Ok(roster.clone()))
             }
@@ -110,8 +110,8 @@ impl System {
         to: noderun_transport::NodeId,
         message: M,
         timeout: Duration,
-    ) -> Result<M::Reply, PostError> {
-        self.post().ask_blocking(to, message, timeout)
+    ) -> Result<M::Reply, RpcError> {
+        self.rpc().ask_blocking(to, message, timeout)
     }
 
     /// Ends the job on all hosts, unless an earlier cause has.

@@ -21,7 +21,7 @@ pub struct Describe {
 
 impl Describe {
     /// How long to wait for the answer: more than every driver and tool may take, together.
-    pub const PATIENCE: Duration = Duration::from_secs(60);
+    pub const TIMEOUT: Duration = Duration::from_secs(60);
 }
 
 impl Message for Describe {

@@ -15,17 +15,17 @@ use super::children::Table;
 use super::diagnosis::{Answer, Finding, diagnose};
 use super::status::{self, Fetch, Inspect, Overview, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
-use crate::supervisor::membership::message::Report;
-use crate::{Failure, Host, Member, PostError, Remote, Shared};
+use crate::membership::message::Report;
+use crate::{Failure, Host, Member, NodeHandle, Remote, RpcError};
 
 /// How long a member has to say what it is doing.
-const ANSWER_PATIENCE: Duration = Duration::from_secs(1);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
 /// Ranks that are stuck in one call report it at about the same time, and share one inquiry.
 const INQUIRY_LIFE: Duration = Duration::from_millis(500);
 /// Longer than a stuck rank waits between reports.
 const INQUIRY_MEMORY: Duration = Duration::from_secs(60);
 /// A mismatch waits this long for the ranks that are just behind, so that it names the odd one.
-const QUORUM_PATIENCE: Duration = Duration::from_millis(250);
+const QUORUM_TIMEOUT: Duration = Duration::from_millis(250);
 /// The first wait that is logged, unless the deadline is nearer.
 const LONG_WAIT: Duration = Duration::from_secs(4);
 
@@ -70,7 +70,7 @@ remote!(Enlist => bool);
 remote!(Stall => Verdict);
 remote!(Summarise => Overview);
 remote!(Inspect => Snapshot);
-remote!(Fetch => Result<Snapshot, PostError>);
+remote!(Fetch => Result<Snapshot, RpcError>);
 
 type Answers = Vec<(Member, Answer)>;
 
@@ -83,7 +83,7 @@ struct Inquiry {
 }
 
 struct Worker {
-    node: Shared,
+    node: NodeHandle,
     desk: Arc<Desk>,
     report: Rc<dyn Fn(Report)>,
     inquiries: HashMap<(MeshId, u64), Inquiry>,
@@ -136,11 +136,11 @@ impl Handler<Inspect> for Worker {
 }
 
 impl Handler<Fetch> for Worker {
-    type Result = ResponseFuture<Result<Snapshot, PostError>>;
+    type Result = ResponseFuture<Result<Snapshot, RpcError>>;
 
     fn handle(&mut self, Fetch(member): Fetch, _: &mut Context<Self>) -> Self::Result {
-        let post = self.node.post().clone();
-        Box::pin(async move { post.ask(member, Inspect, status::ANSWER_PATIENCE).await })
+        let rpc = self.node.rpc().clone();
+        Box::pin(async move { rpc.ask(member, Inspect, status::ANSWER_TIMEOUT).await })
     }
 }
 
@@ -164,7 +164,7 @@ impl Handler<Stall> for Worker {
             if let Finding::Trouble(Report { failure: Failure::Mismatch { .. }, .. }) = finding
                 && !answers.iter().all(|(_, answer)| answer.has_begun(stall.number))
             {
-                tokio::time::sleep(QUORUM_PATIENCE).await;
+                tokio::time::sleep(QUORUM_TIMEOUT).await;
                 if let again @ Finding::Trouble(Report {
                     failure: Failure::Mismatch { .. }, ..
                 }) = diagnose(&stall, &ask_members(&node, &stall).await)
@@ -204,16 +204,16 @@ impl Worker {
     }
 }
 
-async fn ask_members(node: &Shared, stall: &Stall) -> Answers {
+async fn ask_members(node: &NodeHandle, stall: &Stall) -> Answers {
     let Some(roster) = node.roster() else { return Vec::new() };
     let servers = stall.waiting_on.iter().filter(|id| !stall.members.contains(id));
     let members: Vec<&Member> =
         stall.members.iter().chain(servers).filter_map(|&id| roster.member(id)).collect();
     let ids: Vec<NodeId> = members.iter().map(|member| member.id).collect();
     let replies =
-        node.post().ask_all(ids, Describe(Some((stall.mesh, stall.number))), ANSWER_PATIENCE).await;
+        node.rpc().ask_all(ids, Describe(Some((stall.mesh, stall.number))), ANSWER_TIMEOUT).await;
     let absent = node.view().absent;
-    let answer = |(member, reply): (&Member, Result<Activity, PostError>)| match reply {
+    let answer = |(member, reply): (&Member, Result<Activity, RpcError>)| match reply {
         Ok(activity) => (member.clone(), Answer::Active(activity)),
         Err(_) if absent.contains(&member.id) => (member.clone(), Answer::Finished),
         Err(_) => (member.clone(), Answer::Silent),

@@ -7,8 +7,8 @@ use noderun_transport::{MeshId, NodeId};
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, CallReport};
-use crate::supervisor::membership::lost;
-use crate::supervisor::membership::message::Report;
+use crate::membership::lost;
+use crate::membership::message::Report;
 use crate::units::show_duration;
 use crate::{Failure, Loss, Member, show_ranks};
 

@@ -11,8 +11,8 @@ use serde::de::DeserializeOwned;
 
 use super::diagnosis::{Answer, diagnose};
 use super::{Activity, CallReport, GroupReport, Stall, Trouble};
-use crate::supervisor::membership::message::{Applicant, Beat, Claim, Message, Terms};
-use crate::supervisor::membership::{BEAT, Membership, Start, lost};
+use crate::membership::message::{Beat, Claim, JobConfig, JoinRequest, Message};
+use crate::membership::{BEAT, Membership, Start, lost};
 use crate::{Loss, Member, Role, Roster, Settings};
 
 /// Places, and the bytes to put there.
@@ -30,13 +30,13 @@ fn damaged<T: Serialize + DeserializeOwned>(value: &T, damage: &Damage) -> Optio
     codec::decode(&bytes).ok()
 }
 
-fn applicant(rank: usize) -> Applicant {
+fn applicant(rank: usize) -> JoinRequest {
     let (nnodes, world_size, min_world_size) = (None, Some(2), Some(1));
-    Applicant {
+    JoinRequest {
         id: NodeId(rank as u64),
         claim: Claim::Rank { rank },
-        terms: Some(Terms { nnodes, world_size, servers: 0, min_world_size }),
-        manners: (&Settings::default()).into(),
+        terms: Some(JobConfig { nnodes, world_size, servers: 0, min_world_size }),
+        link_config: (&Settings::default()).into(),
         host: "h".into(),
         pid: 1,
         contact: Arc::default(),
@@ -44,7 +44,7 @@ fn applicant(rank: usize) -> Applicant {
 }
 
 fn member(rank: usize) -> Member {
-    let Applicant { id, host, pid, contact, .. } = applicant(rank);
+    let JoinRequest { id, host, pid, contact, .. } = applicant(rank);
     Member { id, role: Role::Rank { rank, launcher: None }, host, pid, contact }
 }
 
@@ -61,12 +61,12 @@ proptest! {
             let reports = vec![lost(&member(1), Loss::Vanished)];
             let (from, message) = match kind {
                 0 => (2, Message::Apply(applicant(2))),
-                1 => (1, Message::Beat(Beat { epoch: 1, reports, ..Beat::default() })),
-                _ => (1, Message::Roster(Arc::new(Roster { epoch: 2, ..first }))),
+                1 => (1, Message::Beat(Beat { version: 1, reports, ..Beat::default() })),
+                _ => (1, Message::Roster(Arc::new(Roster { version: 2, ..first }))),
             };
             damaged(&message, &damage).into_iter().for_each(|it| node.receive(NodeId(from), it));
             (0..3).for_each(|_| node.tick(BEAT));
-            prop_assert!(node.roster().is_some_and(|roster| roster.epoch >= 1 && roster.job == 1));
+            prop_assert!(node.roster().is_some_and(|roster| roster.version >= 1 && roster.job == 1));
         }
     }
 

@@ -47,7 +47,7 @@ pub struct Cluster {
     /// The disks, the logs, and a copy of the program that no rebuild can replace.
     folder: TempDir,
     job: String,
-    patience: Duration,
+    timeout: Duration,
     repairs: Vec<(Duration, Repair)>,
     /// The output of launchers that have ended.
     earlier_stdout: Vec<String>,
@@ -59,13 +59,13 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start(job: &str, patience: Duration) -> Self {
+    pub fn start(job: &str, timeout: Duration) -> Self {
         let mut cluster = Self {
             launchers: (0..HOSTS).map(|_| None).collect(),
             hosts: Hosts::with_link(HOSTS as u8, Link { rate: Some(RATE), ..Link::default() }),
             folder: tempfile::Builder::new().prefix("noderun-chaos-").tempdir().unwrap(),
             job: job.into(),
-            patience,
+            timeout,
             repairs: Vec::new(),
             earlier_stdout: vec![String::new(); HOSTS],
             job_id: None,
@@ -222,7 +222,7 @@ impl Cluster {
             self.job
         );
         std::fs::create_dir_all(self.disk(host)).unwrap();
-        let launcher = self.noderun(host, &options).dir(self.disk(host)).deadline(self.patience);
+        let launcher = self.noderun(host, &options).dir(self.disk(host)).deadline(self.timeout);
         self.launchers[host] = Some(launcher.env("NODERUN_SECRET", SECRET).spawn());
     }
 

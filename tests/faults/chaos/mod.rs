@@ -111,9 +111,9 @@ fn fedavg_ends_as_if_undisturbed() {
     let rounds = ROUNDS_PER_SECOND * seconds + 10;
     let job = format!("fedavg --clients 24 --fraction 0.34 --rounds {rounds} --seed {seed} --json");
     let length = Duration::from_secs(seconds);
-    let patience = 6 * length + 2 * DEADLINE;
-    let undisturbed = noderun(&format!("--bind none {job}")).deadline(patience).spawn();
-    let mut cluster = Cluster::start(&job, patience);
+    let timeout = 6 * length + 2 * DEADLINE;
+    let undisturbed = noderun(&format!("--bind none {job}")).deadline(timeout).spawn();
+    let mut cluster = Cluster::start(&job, timeout);
     let mut monkey =
         Monkey { random: ChaCha8Rng::seed_from_u64(seed), counts: BTreeMap::new(), aimed: 0 };
     let mut usage = Usage::default();

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::relay::Relay;
-use super::{Switchboard, line};
+use super::{ControlPlane, line};
 use crate::address::canonical;
 use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
 use crate::endpoint::{FOREIGN_SIGNER, routable};
@@ -42,13 +42,13 @@ pub(super) struct Welcome {
 pub(super) type Answer = Result<Welcome, String>;
 
 pub(super) async fn dial(
-    board: Switchboard,
+    control: ControlPlane,
     address: SocketAddr,
     expected: Option<NodeId>,
 ) -> Result<(Welcome, Connection), DialError> {
-    let endpoint = &board.0.endpoint;
+    let endpoint = &control.0.endpoint;
     let local = endpoint.local_addr().map_err(|cause| DialError::unreachable(address, cause))?;
-    let config = board.0.settings.client(CONTROL, None);
+    let config = control.0.settings.client(CONTROL, None);
     let connection = endpoint
         .connect_with(config, routable(address, local)?, &server_name(expected))
         .map_err(|cause| DialError::unreachable(address, cause))?
@@ -56,7 +56,7 @@ pub(super) async fn dial(
         .map_err(|cause| DialError::of_connection(address, &cause))?;
     let greet = async {
         let (mut send, mut receive) = connection.open_bi().await.map_err(std::io::Error::from)?;
-        let greeting = codec::frame(&Greeting { from: board.id(), job: board.0.job.clone() })?;
+        let greeting = codec::frame(&Greeting { from: control.id(), job: control.0.job.clone() })?;
         send.write_all(&greeting).await.map_err(std::io::Error::from)?;
         codec::read_frame::<Answer>(&mut receive).await
     };
@@ -68,19 +68,19 @@ pub(super) async fn dial(
     }
 }
 
-pub(super) async fn accept_all(board: Switchboard, lifeline_port: Option<u16>) {
+pub(super) async fn accept_all(control: ControlPlane, lifeline_port: Option<u16>) {
     let places = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     let (relay, strangers) = (Relay::default(), Arc::<Mutex<HashSet<IpAddr>>>::default());
-    while let Some(incoming) = board.0.endpoint.accept().await {
+    while let Some(incoming) = control.0.endpoint.accept().await {
         // A real member sends its first packet again.
         let Ok(place) = places.clone().try_acquire_owned() else {
             incoming.ignore();
             continue;
         };
-        let (board, relay, strangers) = (board.clone(), relay.clone(), strangers.clone());
+        let (control, relay, strangers) = (control.clone(), relay.clone(), strangers.clone());
         tokio::spawn(async move {
             let from = canonical(incoming.remote_address());
-            let accepting = accept(&board, relay, incoming, lifeline_port);
+            let accepting = accept(&control, relay, incoming, lifeline_port);
             if let Ok(Err(cause)) = tokio::time::timeout(HANDSHAKE_TIMEOUT, accepting).await {
                 tracing::debug!("no connection with {from}: {cause}");
                 let (mut named, ip) = (strangers.lock(), from.ip());
@@ -103,7 +103,7 @@ fn has_another_secret(cause: &AnyError) -> bool {
 }
 
 async fn accept(
-    board: &Switchboard,
+    control: &ControlPlane,
     relay: Relay,
     incoming: Incoming,
     lifeline_port: Option<u16>,
@@ -116,12 +116,12 @@ async fn accept(
     }
     let (mut send, mut receive) = connection.accept_bi().await?;
     let verdict = match codec::read_frame::<Greeting>(&mut receive).await {
-        Ok(greeting) => admit(greeting, board.0.job.as_deref()),
+        Ok(greeting) => admit(greeting, control.0.job.as_deref()),
         Err(cause) => Err(cause.to_string()),
     };
     let answer: Answer = verdict.map(|greeting| {
-        line::start(board, greeting.from, connection.clone());
-        Welcome { from: board.id(), lifeline_port }
+        line::start(control, greeting.from, connection.clone());
+        Welcome { from: control.id(), lifeline_port }
     });
     send.write_all(&codec::frame(&answer)?).await?;
     if answer.is_err() {

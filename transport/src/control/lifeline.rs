@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{Event, Switchboard};
+use super::{ControlPlane, Event};
 use crate::NodeId;
 use crate::address::canonical;
 use crate::admission::{HANDSHAKE_TIMEOUT, serve};
@@ -44,9 +44,9 @@ fn is_password(shown: &Password, connection: &Connection, end: &[u8]) -> bool {
 }
 
 /// Ties a lifeline to `port` on the host of a neighbour that this node has dialled, and watches it.
-pub(super) async fn tie(board: Switchboard, peer: NodeId, connection: Connection, port: u16) {
-    match timeout(HANDSHAKE_TIMEOUT, dial(board.id(), &connection, port)).await {
-        Ok(Ok(lifeline)) => watch(board, peer, connection, lifeline).await,
+pub(super) async fn tie(control: ControlPlane, peer: NodeId, connection: Connection, port: u16) {
+    match timeout(HANDSHAKE_TIMEOUT, dial(control.id(), &connection, port)).await {
+        Ok(Ok(lifeline)) => watch(control, peer, connection, lifeline).await,
         Ok(Err(cause)) => tracing::debug!("no lifeline to node {peer}: {cause}"),
         Err(_) => tracing::debug!("no lifeline to node {peer}: no answer"),
     }
@@ -67,20 +67,20 @@ pub(super) async fn dial(me: NodeId, connection: &Connection, port: u16) -> io::
 }
 
 /// Takes and watches the lifelines of the neighbours that have dialled this node.
-pub(super) async fn accept_all(board: Switchboard, listener: TcpListener) {
+pub(super) async fn accept_all(control: ControlPlane, listener: TcpListener) {
     let places = Arc::new(Semaphore::new(MAX_LIFELINES));
-    let admit = |(lifeline, _)| accept(board.clone(), lifeline, places.clone());
+    let admit = |(lifeline, _)| accept(control.clone(), lifeline, places.clone());
     serve(|| listener.accept(), admit).await;
 }
 
 async fn accept(
-    board: Switchboard,
+    control: ControlPlane,
     mut lifeline: TcpStream,
     places: Arc<Semaphore>,
 ) -> io::Result<()> {
     let (peer, mut shown) = (NodeId(lifeline.read_u64_le().await?), Password::default());
     lifeline.read_exact(&mut shown).await?;
-    let connection = board
+    let connection = control
         .connections_to(peer)
         .into_iter()
         .find(|connection| is_password(&shown, connection, DIALLER))
@@ -88,20 +88,25 @@ async fn accept(
     let place = places.try_acquire_owned().map_err(io::Error::other)?;
     lifeline.write_all(&password(&connection, LISTENER)?).await?;
     tokio::spawn(async move {
-        watch(board, peer, connection, lifeline).await;
+        watch(control, peer, connection, lifeline).await;
         drop(place);
     });
     Ok(())
 }
 
-async fn watch(board: Switchboard, peer: NodeId, connection: Connection, mut lifeline: TcpStream) {
+async fn watch(
+    control: ControlPlane,
+    peer: NodeId,
+    connection: Connection,
+    mut lifeline: TcpStream,
+) {
     // A kernel closes an idle connection in good order. A reset is a firewall's way.
     let is_closed = tokio::select! {
         read = lifeline.read_u8() => read.is_err_and(|it| it.kind() == io::ErrorKind::UnexpectedEof),
         _ = connection.closed() => false,
     };
     if is_closed && timeout(LAST_CHANCE + 2 * connection.rtt(), ping(&connection)).await.is_err() {
-        let _ = board.0.events.send(Event::Gone(peer)).await;
+        let _ = control.0.events.send(Event::Gone(peer)).await;
         connection.close(0u32.into(), b"");
     }
 }

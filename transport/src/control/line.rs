@@ -6,7 +6,7 @@ use quinn::{Connection, RecvStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
-use super::{Channel, Switchboard};
+use super::{Channel, ControlPlane};
 use crate::{NodeId, codec};
 
 /// Unsent bytes per stream. Past this, messages are dropped.
@@ -25,19 +25,19 @@ struct Queue {
 }
 
 /// Puts a greeted connection into service, until it closes.
-pub(super) fn start(board: &Switchboard, peer: NodeId, connection: Connection) {
+pub(super) fn start(control: &ControlPlane, peer: NodeId, connection: Connection) {
     let line = Line {
         urgent: Queue::start(connection.clone(), 1),
         ordinary: Queue::start(connection.clone(), 0),
         connection: connection.clone(),
     };
-    board.0.lines.lock().entry(peer).or_default().push(line);
-    let board = board.clone();
+    control.0.lines.lock().entry(peer).or_default().push(line);
+    let control = control.clone();
     tokio::spawn(async move {
         while let Ok(stream) = connection.accept_uni().await {
-            tokio::spawn(read(board.clone(), connection.clone(), stream));
+            tokio::spawn(read(control.clone(), connection.clone(), stream));
         }
-        let mut lines = board.0.lines.lock();
+        let mut lines = control.0.lines.lock();
         if let Some(rest) = lines.get_mut(&peer) {
             rest.retain(|line| line.connection.stable_id() != connection.stable_id());
             if rest.is_empty() {
@@ -84,10 +84,10 @@ impl Queue {
     }
 }
 
-async fn read(board: Switchboard, connection: Connection, mut stream: RecvStream) {
+async fn read(control: ControlPlane, connection: Connection, mut stream: RecvStream) {
     loop {
         match codec::read_frame(&mut stream).await {
-            Ok(envelope) => board.receive(envelope).await,
+            Ok(envelope) => control.receive(envelope).await,
             Err(codec::Error::Io(_)) => return,
             Err(cause) => {
                 tracing::warn!("bad frame from {}: {cause}", connection.remote_address());

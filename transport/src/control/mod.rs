@@ -44,7 +44,7 @@ pub enum Channel {
     Actors,
 }
 
-/// What a [`Switchboard`] tells its node.
+/// What a [`ControlPlane`] tells its node.
 #[derive(Debug)]
 pub enum Event {
     /// A message for this node.
@@ -80,9 +80,9 @@ struct Envelope {
 
 /// A node's control connections.
 #[derive(Clone)]
-pub struct Switchboard(Arc<Shared>);
+pub struct ControlPlane(Arc<ControlState>);
 
-struct Shared {
+struct ControlState {
     endpoint: Endpoint,
     settings: QuicSettings,
     /// Nodes that name another job are refused. An observer names none.
@@ -93,7 +93,7 @@ struct Shared {
     events: mpsc::Sender<Event>,
 }
 
-impl Switchboard {
+impl ControlPlane {
     /// Takes over `socket`, on the current tokio runtime.
     pub fn new(
         socket: UdpSocket,
@@ -103,7 +103,7 @@ impl Switchboard {
     ) -> io::Result<(Self, mpsc::Receiver<Event>)> {
         enlarge_buffers(&socket)?;
         let (events, receiver) = mpsc::channel(EVENT_QUEUE);
-        let shared = Shared {
+        let shared = ControlState {
             endpoint: Endpoint::new(
                 EndpointConfig::default(),
                 None,
@@ -142,11 +142,11 @@ impl Switchboard {
         &self,
         addresses: &[SocketAddr],
         expected: Option<NodeId>,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<(NodeId, SocketAddr), DialError> {
         let dial = |address| handshake::dial(self.clone(), address, expected);
         let (Welcome { from: peer, lifeline_port }, connection) =
-            dial_any(addresses, patience, dial).await?;
+            dial_any(addresses, timeout, dial).await?;
         let address = canonical(connection.remote_address());
         line::start(self, peer, connection.clone());
         if let Some(port) = lifeline_port {
@@ -166,7 +166,7 @@ impl Switchboard {
     }
 
     /// Closes the connections to `peer`.
-    pub fn hang_up(&self, peer: NodeId) {
+    pub fn close(&self, peer: NodeId) {
         self.0.lines.lock().remove(&peer).into_iter().flatten().for_each(|line| line.close());
     }
 
@@ -217,8 +217,8 @@ impl Switchboard {
         }
     }
 
-    /// Closes every connection, once what was sent has arrived or `patience` has run out.
-    pub async fn close(&self, patience: Duration) {
+    /// Closes every connection, once what was sent has arrived or `timeout` has run out.
+    pub async fn shut_down(&self, timeout: Duration) {
         let lines = std::mem::take(&mut *self.0.lines.lock());
         let draining: Vec<_> = lines.into_values().flatten().map(Line::drain).collect();
         let drained = async {
@@ -226,7 +226,7 @@ impl Switchboard {
                 let _ = writer.await;
             }
         };
-        let _ = tokio::time::timeout(patience, drained).await;
+        let _ = tokio::time::timeout(timeout, drained).await;
         self.0.endpoint.close(0u32.into(), b"");
         // Lets the connections' tasks send the closing packet.
         tokio::task::yield_now().await;

@@ -12,10 +12,10 @@ use crate::address::{Binding, loopback};
 use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
 use crate::identity::{CONTROL, server_name};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 struct Node {
-    board: Switchboard,
+    control: ControlPlane,
     events: mpsc::Receiver<Event>,
     address: SocketAddr,
     lifeline_port: u16,
@@ -25,28 +25,28 @@ impl Node {
     fn new(secret: &Secret) -> Self {
         let socket = UdpSocket::bind((loopback(), 0)).unwrap();
         let (address, identity) = (socket.local_addr().unwrap(), Identity::new(secret).unwrap());
-        let (board, events) = Switchboard::new(socket, identity, None, PATIENCE).unwrap();
+        let (control, events) = ControlPlane::new(socket, identity, None, TIMEOUT).unwrap();
         let lifelines = Binding { only: Some(loopback()), ports: None }.tcp(&[]).unwrap();
         let lifeline_port = lifelines.local_addr().unwrap().port();
-        board.listen(Some(lifelines)).unwrap();
-        Self { board, events, address, lifeline_port }
+        control.listen(Some(lifelines)).unwrap();
+        Self { control, events, address, lifeline_port }
     }
 
     /// Passes the TLS handshake, and sends no greeting.
     async fn connect(&self, other: &Self) -> Connection {
-        let Shared { endpoint, settings, .. } = &*self.board.0;
+        let ControlState { endpoint, settings, .. } = &*self.control.0;
         let config = settings.client(CONTROL, None);
         endpoint.connect_with(config, other.address, &server_name(None)).unwrap().await.unwrap()
     }
 
     /// Becomes a neighbour, and ties no lifeline.
     async fn greet(&self, other: &Self) -> Connection {
-        handshake::dial(self.board.clone(), other.address, None).await.unwrap().1
+        handshake::dial(self.control.clone(), other.address, None).await.unwrap().1
     }
 
     async fn assert_heard_by(&self, other: &mut Self) {
-        let (peer, _) = self.board.dial(&[other.address], None, PATIENCE).await.unwrap();
-        self.board.send(peer, Channel::Actors, &7u8).unwrap();
+        let (peer, _) = self.control.dial(&[other.address], None, TIMEOUT).await.unwrap();
+        self.control.send(peer, Channel::Actors, &7u8).unwrap();
         let event = other.events.recv().await;
         assert!(matches!(&event, Some(Event::Message { body, .. }) if **body == [7]), "{event:?}");
     }
@@ -56,7 +56,7 @@ fn run(test: impl AsyncFnOnce(Node, Node)) {
     let secret = Secret::generate();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let test = async { test(Node::new(&secret), Node::new(&secret)).await };
-    runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, test).await }).unwrap();
+    runtime.block_on(async { tokio::time::timeout(2 * TIMEOUT, test).await }).unwrap();
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn a_bad_greeting_is_refused_with_its_reason() {
             send.write_all(greeting).await.unwrap();
             let answer: Answer = codec::read_frame(&mut receive).await.unwrap();
             assert!(answer.as_ref().is_err_and(|said| said.contains(reason)), "{answer:?}");
-            assert!(!listener.board.is_neighbour(dialler.board.id()));
+            assert!(!listener.control.is_neighbour(dialler.control.id()));
         }
         dialler.assert_heard_by(&mut listener).await;
     });
@@ -82,7 +82,7 @@ fn a_bad_greeting_is_refused_with_its_reason() {
 #[test]
 fn a_listener_of_another_version_is_named_as_such() {
     run(async |dialler, _| {
-        let config = dialler.board.0.settings.server(None);
+        let config = dialler.control.0.settings.server(None);
         let listener = Endpoint::server(config, (loopback(), 0).into()).unwrap();
         let address = listener.local_addr().unwrap();
         tokio::spawn(async move {
@@ -91,7 +91,7 @@ fn a_listener_of_another_version_is_named_as_such() {
             send.write_all(&[9, 0, 0, 0, 0, 0]).await.unwrap();
             connection.closed().await
         });
-        let refusal = dialler.board.dial(&[address], None, PATIENCE).await.unwrap_err();
+        let refusal = dialler.control.dial(&[address], None, TIMEOUT).await.unwrap_err();
         assert!(matches!(&refusal, DialError::Refused(_, why) if why.contains("version 9")));
     });
 }
@@ -115,7 +115,8 @@ fn a_handshake_past_the_limit_waits_until_another_ends() {
         for _ in 0..MAX_HANDSHAKES {
             silent.push(dialler.connect(&listener).await);
         }
-        let late = dialler.board.dial(&[listener.address], None, Duration::from_millis(300)).await;
+        let late =
+            dialler.control.dial(&[listener.address], None, Duration::from_millis(300)).await;
         assert!(late.is_err() || start.elapsed() >= HANDSHAKE_TIMEOUT);
         silent.pop();
         dialler.assert_heard_by(&mut listener).await;
@@ -126,7 +127,7 @@ fn a_handshake_past_the_limit_waits_until_another_ends() {
 fn a_lifeline_that_closes_beside_a_live_neighbour_is_ignored() {
     run(async |dialler, mut listener| {
         let connection = dialler.greet(&listener).await;
-        let lifeline = lifeline::dial(dialler.board.id(), &connection, listener.lifeline_port);
+        let lifeline = lifeline::dial(dialler.control.id(), &connection, listener.lifeline_port);
         let (mut lifeline, start) = (lifeline.await.unwrap(), Instant::now());
         lifeline.shutdown().await.unwrap();
         // The listener closes its own end once it has decided.
@@ -140,7 +141,7 @@ fn a_stranger_cannot_tie_a_neighbours_lifeline() {
     run(async |dialler, listener| {
         let _connection = dialler.greet(&listener).await;
         let mut stranger = TcpStream::connect((loopback(), listener.lifeline_port)).await.unwrap();
-        stranger.write_u64_le(dialler.board.id().0).await.unwrap();
+        stranger.write_u64_le(dialler.control.id().0).await.unwrap();
         stranger.write_all(&[0; 16]).await.unwrap();
         assert_eq!(stranger.read(&mut [0]).await.unwrap(), 0);
     });

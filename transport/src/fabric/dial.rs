@@ -19,7 +19,7 @@ use crate::link::{LinkKey, shm, tcp};
 use crate::{Contact, DialError, LinkKind, NodeId, codec};
 
 /// How long a direct dial may take before the next way is tried.
-const DIRECT_PATIENCE: Duration = Duration::from_secs(2);
+const DIRECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this long the other end starts its own dial, so that the two waits overlap.
 const HEAD_START: Duration = Duration::from_millis(500);
 
@@ -108,7 +108,7 @@ impl Fabric {
             async move { dialling.await.map_err(|cause| DialError::unreachable(address, cause)) }
         };
         // Long enough for the kernel to repeat a lost SYN twice.
-        let secured = dial_any(addresses, 2 * DIRECT_PATIENCE, dial).await;
+        let secured = dial_any(addresses, 2 * DIRECT_TIMEOUT, dial).await;
         secured.map_err(std::io::Error::other)?.open(key, kind == LinkKind::TcpPlain).await
     }
 
@@ -129,7 +129,7 @@ impl Fabric {
             return Err(cause.clone());
         }
         let addresses = peer.addresses(peer.quic_port, self.0.contact.host);
-        path.connect(&self.0.engine, node, &addresses, DIRECT_PATIENCE).await
+        path.connect(&self.0.engine, node, &addresses, DIRECT_TIMEOUT).await
     }
 
     /// This is the last way, so it is tried for as long as a member may be silent. Each dial is
@@ -148,8 +148,8 @@ impl Fabric {
         let path = self.0.paths.to(*relay, LinkKind::Relayed);
         let mut path = path.lock().await;
         loop {
-            let next_try = Instant::now() + 2 * DIRECT_PATIENCE;
-            match path.connect(&self.0.engine, *relay, &addresses, 2 * DIRECT_PATIENCE).await {
+            let next_try = Instant::now() + 2 * DIRECT_TIMEOUT;
+            match path.connect(&self.0.engine, *relay, &addresses, 2 * DIRECT_TIMEOUT).await {
                 Ok(session) => return self.open_on(session, key, LinkKind::Relayed, inbox),
                 Err(cause) if next_try > deadline => return Err(cause),
                 Err(_) => tokio::time::sleep_until(next_try.into()).await,
@@ -171,7 +171,7 @@ impl Fabric {
     }
 
     fn signal(&self, to: NodeId, signal: &Signal) {
-        if let Err(cause) = self.0.board.send(to, Channel::Links, signal) {
+        if let Err(cause) = self.0.control.send(to, Channel::Links, signal) {
             tracing::debug!("dropped a signal: {cause}");
         }
     }

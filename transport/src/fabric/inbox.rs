@@ -13,7 +13,7 @@ use crate::{Link, LinkKind, MeshId, NodeId};
 /// Meshes on one node, including those that only a peer has asked for so far.
 const MAX_MESHES: usize = 4096;
 /// A server's links may arrive before the request to join their group, but not by this much.
-const CLAIM_PATIENCE: Duration = Duration::from_secs(30);
+const CLAIM_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// A link, or why there is none.
 type Arrival = Result<(LinkKind, Box<dyn Link>), String>;
@@ -71,7 +71,7 @@ impl Inboxes {
         let claimed = self.0.iter().filter(|(_, (_, claimed))| *claimed);
         let in_use: HashSet<u64> = claimed.map(|(mesh, _)| mesh.epoch).collect();
         self.0.retain(|mesh, (inbox, _)| {
-            mesh.epoch >= epoch || in_use.contains(&mesh.epoch) || now < inbox.born + CLAIM_PATIENCE
+            mesh.epoch >= epoch || in_use.contains(&mesh.epoch) || now < inbox.born + CLAIM_TIMEOUT
         });
     }
 }
@@ -90,7 +90,7 @@ mod tests {
         }
         inboxes.drop_abandoned_before(3, Instant::now());
         assert_eq!(inboxes.0.len(), 4);
-        inboxes.drop_abandoned_before(3, Instant::now() + CLAIM_PATIENCE);
+        inboxes.drop_abandoned_before(3, Instant::now() + CLAIM_TIMEOUT);
         assert!(inboxes.0.len() == 3 && !inboxes.0.contains_key(&mesh(1, 7)));
     }
 }

@@ -19,7 +19,7 @@ use tokio::runtime::Handle;
 pub(crate) use self::inbox::Inbox;
 use self::inbox::Inboxes;
 use crate::address::Binding;
-use crate::control::Switchboard;
+use crate::control::ControlPlane;
 use crate::endpoint::QuicSettings;
 use crate::link::quic::{Engine, SessionId};
 use crate::link::{LinkKey, PathStats, shm, tcp};
@@ -108,13 +108,13 @@ enum Gauge {
 
 /// A node's data plane.
 #[derive(Clone)]
-pub struct Fabric(Arc<Shared>);
+pub struct Fabric(Arc<FabricState>);
 
-struct Shared {
+struct FabricState {
     config: FabricConfig,
     contact: Contact,
     runtime: Handle,
-    board: Switchboard,
+    control: ControlPlane,
     engine: Arc<Engine>,
     budget: shm::Budget,
     inboxes: Mutex<Inboxes>,
@@ -127,7 +127,7 @@ impl Fabric {
     /// Starts to listen, on the current tokio runtime, and writes its ports into `contact`.
     pub fn start(
         config: FabricConfig,
-        board: Switchboard,
+        control: ControlPlane,
         contact: &mut Contact,
     ) -> io::Result<Self> {
         let socket = config.binding.udp()?;
@@ -135,16 +135,16 @@ impl Fabric {
         contact.quic_port = socket.local_addr()?.port();
         contact.tcp_port = tcp.as_ref().and_then(|tcp| Some(tcp.local_addr().ok()?.port()));
         let tcp = tcp.map(tokio::net::TcpListener::from_std).transpose()?;
-        let unix = shm::listen(board.id())?;
+        let unix = shm::listen(control.id())?;
 
         let settings =
             QuicSettings { identity: config.identity.clone(), idle_timeout: config.idle_timeout };
         let (engine, streams) = Engine::start(socket, settings)?;
-        let fabric = Self(Arc::new(Shared {
+        let fabric = Self(Arc::new(FabricState {
             config,
             contact: contact.clone(),
             runtime: Handle::current(),
-            board,
+            control,
             engine,
             budget: shm::Budget::new(),
             inboxes: Mutex::default(),

@@ -58,14 +58,14 @@ impl Path {
         engine: &Arc<Engine>,
         node: NodeId,
         addresses: &[SocketAddr],
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<SessionId, DialError> {
         if let Self::Connected(session) = *self
             && engine.path_stats(session).is_some()
         {
             return Ok(session);
         }
-        let dialled = dial_any(addresses, patience, |to| engine.clone().dial(to, node)).await;
+        let dialled = dial_any(addresses, timeout, |to| engine.clone().dial(to, node)).await;
         let outcome = dialled.map(|dialled| dialled.keep());
         *self = match &outcome {
             Ok(session) => Self::Connected(*session),

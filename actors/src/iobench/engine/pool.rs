@@ -11,12 +11,12 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::{Completion, Direction, Queue, Request};
 
 pub struct Pool {
-    shared: Arc<Shared>,
+    shared: Arc<Requests>,
     pushed: Vec<Request>,
     helpers: Vec<JoinHandle<()>>,
 }
 
-struct Shared {
+struct Requests {
     file: Arc<File>,
     direction: Direction,
     state: Mutex<State>,
@@ -35,7 +35,7 @@ struct State {
 impl Pool {
     pub fn new(file: Arc<File>, direction: Direction, depth: usize) -> io::Result<Self> {
         let (state, submitted, enough_ended) = Default::default();
-        let shared = Arc::new(Shared { file, direction, state, submitted, enough_ended });
+        let shared = Arc::new(Requests { file, direction, state, submitted, enough_ended });
         let mut pool = Self { shared, pushed: Vec::new(), helpers: Vec::new() };
         // One request at a time needs no helper.
         for _ in 0..if depth > 1 { depth } else { 0 } {
@@ -47,7 +47,7 @@ impl Pool {
     }
 }
 
-impl Shared {
+impl Requests {
     fn serve(&self) {
         let mut state = self.state.lock();
         while !state.closed {

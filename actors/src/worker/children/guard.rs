@@ -15,7 +15,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal, kill, raise};
 use nix::unistd::{self, ForkResult, Pid};
 
-use super::{KILL_PATIENCE, procfs, signals};
+use super::{KILL_TIMEOUT, procfs, signals};
 use crate::ExitStatus;
 
 /// What the inner process gets when the outer one dies. Until it is caught, it is fatal.
@@ -47,7 +47,7 @@ pub fn guard() -> io::Result<Side> {
         ForkResult::Parent { child } => {
             let status = watch(child, &watched)?;
             if matches!(status, ExitStatus::Signal(_)) {
-                procfs::kill_descendants(&strangers, KILL_PATIENCE, || procfs::reap(|_, _| {}));
+                procfs::kill_descendants(&strangers, KILL_TIMEOUT, || procfs::reap(|_, _| {}));
             }
             Ok(Side::Outer(status))
         }

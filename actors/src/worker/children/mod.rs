@@ -37,7 +37,7 @@ pub use table::{Process, State, Table};
 use crate::{Exit, ExitStatus};
 
 /// How long killed processes get to vanish. One stuck in a driver or on a dead mount never does.
-const KILL_PATIENCE: Duration = Duration::from_secs(5);
+const KILL_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What to start.
 pub struct Spec {
@@ -248,7 +248,7 @@ impl<E: Send + 'static> Children<E> {
                 None => break,
             }
         }
-        let left = procfs::kill_descendants(&[], KILL_PATIENCE, || self.reap());
+        let left = procfs::kill_descendants(&[], KILL_TIMEOUT, || self.reap());
         self.ended.clear();
         kept.extend(self.inbox.try_iter());
         kept.into_iter().for_each(|wake| drop(self.outbox.send(wake)));

@@ -55,18 +55,18 @@ pub(super) fn descendants(spared: &[Pid]) -> Vec<Pid> {
     tree
 }
 
-/// Kills descendants until none is left, and gives those that outlast `patience`. `reap` collects
+/// Kills descendants until none is left, and gives those that outlast `timeout`. `reap` collects
 /// the dead and says whether this thread has any child left.
 pub(super) fn kill_descendants(
     spared: &[Pid],
-    patience: Duration,
+    timeout: Duration,
     mut reap: impl FnMut() -> bool,
 ) -> Vec<u32> {
     let start = Instant::now();
     while reap() {
         // Look again each time: a process may have forked between the look and the kill.
         let tree = descendants(spared);
-        if tree.is_empty() || start.elapsed() > patience {
+        if tree.is_empty() || start.elapsed() > timeout {
             return tree.iter().map(|pid| pid.as_raw() as u32).collect();
         }
         tree.iter().for_each(|&pid| _ = kill(pid, Signal::SIGKILL));

@@ -24,8 +24,8 @@ static PIPE: AtomicI32 = AtomicI32::new(-1);
 /// The signals that a launcher acts on. Under `nohup`, a hang-up is not one of them.
 pub(super) fn watched() -> impl Iterator<Item = Signal> {
     use Signal::*;
-    let hang_up = (!is_ignored(SIGHUP)).then_some(SIGHUP);
-    [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCHLD].into_iter().chain(hang_up)
+    let close = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCHLD].into_iter().chain(close)
 }
 
 fn is_ignored(signal: Signal) -> bool {

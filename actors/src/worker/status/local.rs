@@ -15,16 +15,16 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::{ENTRY_PATIENCE, Status, survey};
-use crate::{PostError, Shared};
+use super::{ENTRY_TIMEOUT, Status, survey};
+use crate::{NodeHandle, RpcError};
 
 const PREFIX: &str = "noderun-status-";
 /// Visits that one node serves at once. Later ones wait.
 const MAX_VISITS: usize = 8;
 /// Far more than the links of the largest job take.
 const MAX_STATUS_BYTES: u64 = 1 << 30;
-const GREETING_PATIENCE: Duration = Duration::from_secs(2);
-const VISIT_PATIENCE: Duration = ENTRY_PATIENCE.saturating_mul(3);
+const GREETING_TIMEOUT: Duration = Duration::from_secs(2);
+const VISIT_TIMEOUT: Duration = ENTRY_TIMEOUT.saturating_mul(3);
 
 /// The socket of one of this user's nodes.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ pub struct Door {
 }
 
 /// Opens this node's door. A job runs as well without one.
-pub(crate) fn listen(node: &Shared) {
+pub(crate) fn listen(node: &NodeHandle) {
     let name = format!("\0{PREFIX}{}-{}-{}", geteuid(), std::process::id(), node.id());
     let listener = match UnixListener::bind(name) {
         Ok(listener) => listener,
@@ -46,22 +46,22 @@ pub(crate) fn listen(node: &Shared) {
         while let Ok(place) = places.clone().acquire_owned().await {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let visit = timeout(VISIT_PATIENCE, receive(node.clone(), stream));
+                    let visit = timeout(VISIT_TIMEOUT, receive(node.clone(), stream));
                     tokio::spawn(async move { drop((visit.await, place)) });
                 }
                 // Descriptors have run out, and may come back.
-                Err(_) => tokio::time::sleep(GREETING_PATIENCE).await,
+                Err(_) => tokio::time::sleep(GREETING_TIMEOUT).await,
             }
         }
     });
 }
 
-async fn receive(node: Shared, mut stream: UnixStream) -> Result<(), codec::Error> {
+async fn receive(node: NodeHandle, mut stream: UnixStream) -> Result<(), codec::Error> {
     check_user(&stream)?;
     let job = node.roster().map(|roster| roster.job);
     stream.write_all(&codec::frame(&job)?).await?;
     stream.read_u8().await?;
-    let status = survey(node.post(), node.id()).await;
+    let status = survey(node.rpc(), node.id()).await;
     Ok(stream.write_all(&codec::encode(&status)?).await?)
 }
 
@@ -102,13 +102,13 @@ pub fn survey_through(doors: Vec<Door>) -> io::Result<Vec<(Door, Result<Status, 
 }
 
 async fn visit(door: &Door, is_wanted: impl Fn(u64) -> bool) -> Result<Option<Status>, String> {
-    let silent = |patience| PostError::Silent(patience).to_string();
+    let silent = |limit| RpcError::Silent(limit).to_string();
     let Ok(mut stream) = UnixStream::connect(format!("\0{}", door.name)).await else {
         return Ok(None);
     };
     check_user(&stream).map_err(|cause| cause.to_string())?;
-    let greeting = timeout(GREETING_PATIENCE, codec::read_frame::<Option<u64>>(&mut stream)).await;
-    match greeting.map_err(|_| silent(GREETING_PATIENCE))? {
+    let greeting = timeout(GREETING_TIMEOUT, codec::read_frame::<Option<u64>>(&mut stream)).await;
+    match greeting.map_err(|_| silent(GREETING_TIMEOUT))? {
         Ok(job) if job.is_none_or(is_wanted) => {}
         Ok(_) | Err(codec::Error::Io(_)) => return Ok(None),
         Err(cause) => return Err(format!("cannot be asked: {cause}")),
@@ -118,8 +118,8 @@ async fn visit(door: &Door, is_wanted: impl Fn(u64) -> bool) -> Result<Option<St
         stream.write_u8(0).await?;
         stream.take(MAX_STATUS_BYTES).read_to_end(&mut bytes).await
     };
-    match timeout(VISIT_PATIENCE, exchange).await.map_err(|_| silent(VISIT_PATIENCE))? {
-        Ok(1..) => match codec::decode::<Result<Status, PostError>>(&bytes) {
+    match timeout(VISIT_TIMEOUT, exchange).await.map_err(|_| silent(VISIT_TIMEOUT))? {
+        Ok(1..) => match codec::decode::<Result<Status, RpcError>>(&bytes) {
             Ok(status) => status.map(Some).map_err(|cause| cause.to_string()),
             Err(cause) => Err(format!("sent a malformed answer: {cause}")),
         },

@@ -20,14 +20,14 @@ pub use self::local::{Door, doors, survey_through};
 pub use self::observer::observe;
 use super::children::{Process, Table};
 use super::{Activity, Desk};
-use crate::{Post, PostError, Roster, Shared};
+use crate::{NodeHandle, Roster, Rpc, RpcError};
 
 /// How long CPU use is measured for.
 const CPU_SAMPLE: Duration = Duration::from_millis(200);
 /// How long a member has to answer, that measurement included.
-pub(super) const ANSWER_PATIENCE: Duration = Duration::from_millis(1500);
+pub(super) const ANSWER_TIMEOUT: Duration = Duration::from_millis(1500);
 /// How long the node that was reached has to answer.
-const ENTRY_PATIENCE: Duration = Duration::from_secs(3);
+const ENTRY_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A whole job at one moment.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Status {
     /// The job, as the node that was reached knows it.
     pub overview: Overview,
     /// What each member of its roster answered, in the roster's order.
-    pub members: Vec<Result<Snapshot, PostError>>,
+    pub members: Vec<Result<Snapshot, RpcError>>,
 }
 
 /// What one node knows of its job.
@@ -79,7 +79,7 @@ pub(super) struct Inspect;
 pub(super) struct Fetch(pub NodeId);
 
 impl Overview {
-    pub(super) fn of(node: &Shared) -> Self {
+    pub(super) fn of(node: &NodeHandle) -> Self {
         let view = node.view();
         Self {
             roster: view.roster,
@@ -92,7 +92,7 @@ impl Overview {
 }
 
 impl Snapshot {
-    pub(super) async fn take(node: Shared, desk: Arc<Desk>) -> Self {
+    pub(super) async fn take(node: NodeHandle, desk: Arc<Desk>) -> Self {
         let sample = || (own_cpu_seconds(), desk.children.get().map(Table::snapshot));
         let (started, (own_before, before)) = (Instant::now(), sample());
         tokio::time::sleep(CPU_SAMPLE).await;
@@ -112,17 +112,17 @@ impl Snapshot {
 }
 
 /// Asks about the job of `entry`, which is this node or its neighbour.
-async fn survey(post: &Post, entry: NodeId) -> Result<Status, PostError> {
-    let overview = post.ask(entry, Summarise, ENTRY_PATIENCE).await?;
+async fn survey(rpc: &Rpc, entry: NodeId) -> Result<Status, RpcError> {
+    let overview = rpc.ask(entry, Summarise, ENTRY_TIMEOUT).await?;
     let fetch = |member: NodeId| {
-        let post = post.clone();
-        tokio::spawn(async move { post.ask(entry, Fetch(member), ENTRY_PATIENCE).await? })
+        let rpc = rpc.clone();
+        tokio::spawn(async move { rpc.ask(entry, Fetch(member), ENTRY_TIMEOUT).await? })
     };
     let members = overview.roster.iter().flat_map(|roster| &roster.members);
     let fetching: Vec<_> = members.map(|member| fetch(member.id)).collect();
     let mut members = Vec::new();
     for snapshot in fetching {
-        members.push(snapshot.await.unwrap_or(Err(PostError::Gone)));
+        members.push(snapshot.await.unwrap_or(Err(RpcError::Gone)));
     }
     Ok(Status { overview, members })
 }

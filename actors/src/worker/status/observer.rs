@@ -4,12 +4,12 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use noderun_transport::address::{self, Binding};
-use noderun_transport::control::{Channel, Event, Switchboard};
+use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{DialError, Identity};
 
-use super::{ENTRY_PATIENCE, Status, survey};
+use super::{ENTRY_TIMEOUT, Status, survey};
 use crate::supervisor::wrong_secret;
-use crate::{Post, Secret};
+use crate::{Rpc, Secret};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -32,10 +32,10 @@ pub fn observe(rendezvous: &[String], secret: &Secret) -> Result<Status, String>
 async fn ask(addresses: &[SocketAddr], secret: &Secret) -> Result<Status, String> {
     let open = || {
         let socket = Binding { only: None, ports: None }.udp()?;
-        Switchboard::new(socket, Identity::new(secret)?, None, IDLE_TIMEOUT)
+        ControlPlane::new(socket, Identity::new(secret)?, None, IDLE_TIMEOUT)
     };
-    let (board, mut events) = open().map_err(|cause| format!("cannot open a socket: {cause}"))?;
-    let (entry, address) = match board.dial(addresses, None, ENTRY_PATIENCE).await {
+    let (control, mut events) = open().map_err(|cause| format!("cannot open a socket: {cause}"))?;
+    let (entry, address) = match control.dial(addresses, None, ENTRY_TIMEOUT).await {
         Ok(reached) => reached,
         Err(DialError::WrongSecret(address)) => return Err(wrong_secret(address, secret)),
         Err(refusal @ DialError::Refused(..)) => return Err(format!("the job at {refusal}")),
@@ -46,8 +46,8 @@ async fn ask(addresses: &[SocketAddr], secret: &Secret) -> Result<Status, String
             ));
         }
     };
-    let post = Post::new(board.clone());
-    let receiver = post.clone();
+    let rpc = Rpc::new(control.clone());
+    let receiver = rpc.clone();
     tokio::spawn(async move {
         while let Some(event) = events.recv().await {
             if let Event::Message { from, channel: Channel::Actors, body } = event {
@@ -55,7 +55,7 @@ async fn ask(addresses: &[SocketAddr], secret: &Secret) -> Result<Status, String
             }
         }
     });
-    let status = survey(&post, entry).await;
-    board.close(Duration::ZERO).await;
+    let status = survey(&rpc, entry).await;
+    control.shut_down(Duration::ZERO).await;
     status.map_err(|cause| format!("the job at {address} {cause}"))
 }

@@ -100,7 +100,7 @@ fn launch(mut setup: Setup) -> Result<u8> {
             Ending::Abandoned => break Ok(1),
             Ending::Failed(failed) => failed,
         };
-        children.flush(patience(&children));
+        children.flush(timeout(&children));
         let restarts = matches!(failed.cause, Failure::Exited { .. } | Failure::Lost { .. })
             && failed.has_all_hosts
             && setup.config.settings.min_world_size.is_none()
@@ -122,14 +122,14 @@ fn finish<E: Send + 'static>(
     console: &Console,
     status: Result<u8>,
 ) -> Result<u8> {
-    children.flush(patience(children));
+    children.flush(timeout(children));
     let is_lost =
         console.stdout_failure().is_some_and(|kind| kind != std::io::ErrorKind::BrokenPipe);
     status.map(|status| if status == 0 && is_lost { 1 } else { status })
 }
 
 /// A slow reader may take its time, unless somebody has asked the launcher to stop.
-fn patience<E: Send + 'static>(children: &Children<E>) -> Option<Instant> {
+fn timeout<E: Send + 'static>(children: &Children<E>) -> Option<Instant> {
     (children.interruptions() > 0).then(|| Instant::now() + Duration::from_secs(1))
 }
 

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use nix::sys::signal::{SigSet, Signal};
-use noderun_actors::supervisor::membership::lost;
+use noderun_actors::membership::lost;
 use noderun_actors::{Config, Event, Failure, Loss, Roster, System};
 
 use super::Role;
 use crate::output;
 
 /// How long the job gets to hear why this process stops.
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(1);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A job's bad end.
 pub struct Failed {
@@ -72,12 +72,12 @@ impl Watch {
 
     /// The node has a deadline for each of its waits, and a job may run for as long as it likes.
     fn follow(&self, number: u32, system: &System) -> Result<(), Failed> {
-        let mut generation = 0;
+        let mut epoch = 0;
         for news in &self.news {
             match news {
                 News::Signal(signal) => return Err(withdraw(system, signal)),
                 News::Node(attempt, _) if attempt != number => {}
-                News::Node(_, Event::Roster(roster)) => tell(&roster, &mut generation),
+                News::Node(_, Event::Roster(roster)) => tell(&roster, &mut epoch),
                 News::Node(_, Event::Dropped { .. }) => {}
                 News::Node(_, Event::Finished) => break,
                 News::Node(_, Event::Failed(cause)) => {
@@ -90,10 +90,10 @@ impl Watch {
     }
 }
 
-/// Says who was lost, and who works together if that is no longer those of `generation`.
-fn tell(roster: &Roster, generation: &mut u64) {
+/// Says who was lost, and who works together if that is no longer those of `epoch`.
+fn tell(roster: &Roster, epoch: &mut u64) {
     roster.losses.iter().for_each(output::warn);
-    if std::mem::replace(generation, roster.generation) != roster.generation {
+    if std::mem::replace(epoch, roster.epoch) != roster.epoch {
         let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
         let ranks = count(roster.ranks().count(), "rank");
         let servers = count(roster.servers().count(), "server");
@@ -119,7 +119,7 @@ fn withdraw(system: &System, signal: Signal) -> Failed {
         Some(me) => {
             let report = lost(me, Loss::Other(format!("got {signal}")));
             system.report(report.clone());
-            system.wait_for(Instant::now() + FAREWELL_PATIENCE, |view| view.is_over.then_some(()));
+            system.wait_for(Instant::now() + FAREWELL_TIMEOUT, |view| view.is_over.then_some(()));
             report.failure
         }
         None => Failure::Aborted(format!("got {signal} before it began")),

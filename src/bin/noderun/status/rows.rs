@@ -86,7 +86,7 @@ impl Job {
         Self {
             job: Some(format!("{:016x}", roster.job)),
             founded_unix_s: Some(roster.founded_unix_s),
-            epoch: roster.generation,
+            epoch: roster.epoch,
             world_size: Some(roster.world_size),
             min_world_size: roster.min_world_size,
             coordinator: coordinator.map(ToString::to_string),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use noderun_transport::NodeId;
 
 use super::joining::duplicate;
-use super::message::{Applicant, Claim, Message, Outsiders, Report, Terms};
+use super::message::{Claim, JobConfig, JoinRequest, Message, Outsiders, Report};
 use super::paxos::Proposer;
 use super::seating::{Draft, ranks_missing};
 use super::{BEAT, Membership, Output, lost};
@@ -21,10 +21,10 @@ const FIRST_NOTICE: Duration = Duration::from_secs(5);
 pub(super) struct Office {
     pub founder: Option<(u64, u64)>,
     /// Launchers, servers and direct ranks that wait for a place.
-    applicants: BTreeMap<NodeId, (Applicant, Arrival)>,
+    applicants: BTreeMap<NodeId, (JoinRequest, Arrival)>,
     arrivals: u64,
     /// A scheduler has no terms of its own, and keeps those on which it founded the job.
-    adopted_terms: Option<Terms>,
+    adopted_terms: Option<JobConfig>,
     /// Each launcher's latest word on its ranks that are not members.
     outsiders: BTreeMap<NodeId, Outsiders>,
     /// The first rank that was heard to have failed for good, and its exit status.
@@ -61,14 +61,14 @@ impl Office {
     }
 
     /// Of the applicants that have terms, the one that has waited longest.
-    fn senior(&self) -> Option<&Applicant> {
+    fn senior(&self) -> Option<&JoinRequest> {
         let with_terms =
             self.applicants.values().filter(|(applicant, _)| applicant.terms.is_some());
         with_terms.min_by_key(|(_, arrival)| arrival.turn).map(|(applicant, _)| applicant)
     }
 
     /// Until the job is founded, they go with the applicant that brought them.
-    fn terms(&self) -> Option<&Terms> {
+    fn terms(&self) -> Option<&JobConfig> {
         self.adopted_terms.as_ref().or_else(|| self.senior()?.terms.as_ref())
     }
 
@@ -94,7 +94,7 @@ impl Office {
 }
 
 impl Membership {
-    pub(super) fn terms(&self) -> Option<&Terms> {
+    pub(super) fn terms(&self) -> Option<&JobConfig> {
         self.me.terms.as_ref().or_else(|| self.office.terms())
     }
 
@@ -104,7 +104,7 @@ impl Membership {
         if decides { self.office.missing.clone() } else { self.told.1.clone() }
     }
 
-    pub(super) fn hear_application(&mut self, applicant: Applicant) {
+    pub(super) fn hear_application(&mut self, applicant: JoinRequest) {
         let id = applicant.id;
         let answer = match &self.roster {
             Some(roster) if roster.member(id).is_some() => Message::Roster(roster.clone()),
@@ -137,13 +137,14 @@ impl Membership {
         self.send(id, answer);
     }
 
-    fn objection(&self, applicant: &Applicant) -> Option<String> {
+    fn objection(&self, applicant: &JoinRequest) -> Option<String> {
         let fault = match (&applicant.terms, applicant.claim) {
             (Some(theirs), claim) => theirs.fault(claim),
             (None, Claim::Server { .. }) => None,
             (None, _) => Some("it did not say what job it expects".into()),
         };
-        if let Some(reason) = fault.or_else(|| self.me.manners.conflict(applicant.manners)) {
+        if let Some(reason) = fault.or_else(|| self.me.link_config.conflict(applicant.link_config))
+        {
             return Some(reason);
         }
         // A restarted node may find its old self still listed. Only a sign of life from that one,
@@ -171,15 +172,15 @@ impl Membership {
         })
     }
 
-    fn conflict_with(&self, applicant: &Applicant) -> Option<String> {
+    fn conflict_with(&self, applicant: &JoinRequest) -> Option<String> {
         self.terms()?.conflict(applicant.terms.as_ref()?, self.roster.is_some())
     }
 
     /// Those that asked for the same place earlier, this node included.
-    fn rivals<'a>(&'a self, applicant: &'a Applicant) -> impl Iterator<Item = &'a Applicant> {
+    fn rivals<'a>(&'a self, applicant: &'a JoinRequest) -> impl Iterator<Item = &'a JoinRequest> {
         let turn = |id| self.office.arrival(id, self.liveness.now()).turn;
         let waiting = self.office.applicants.values().map(|(rival, _)| rival);
-        let clashes = |rival: &&Applicant| rival.claim.clashes_with(applicant.claim);
+        let clashes = |rival: &&JoinRequest| rival.claim.clashes_with(applicant.claim);
         waiting
             .filter(clashes)
             .filter(move |rival| turn(rival.id) < turn(applicant.id))
@@ -192,7 +193,7 @@ impl Membership {
 
     /// The applicants whose terms fit, and whose place nobody else has asked for. A contest ends
     /// when the earlier one is heard again, or found dead.
-    pub(super) fn eligible_applicants(&self) -> impl Iterator<Item = &Applicant> {
+    pub(super) fn eligible_applicants(&self) -> impl Iterator<Item = &JoinRequest> {
         let mut claims = BTreeMap::<Claim, usize>::new();
         let waiting = || self.office.applicants.values().map(|(applicant, _)| applicant);
         for place in waiting().chain([&self.me]).filter_map(|applicant| applicant.claim.place()) {
@@ -244,7 +245,7 @@ impl Membership {
     }
 
     /// The children that wait to join, and the ranks that have neither applied nor ended for good.
-    fn roll_call<'a>(&'a self, roster: &Roster) -> (Vec<(NodeId, &'a Applicant)>, Vec<usize>) {
+    fn roll_call<'a>(&'a self, roster: &Roster) -> (Vec<(NodeId, &'a JoinRequest)>, Vec<usize>) {
         let (mut present, mut absent) = (Vec::new(), Vec::new());
         for launcher in roster.launchers() {
             let outsiders = self.outsiders_of(launcher);

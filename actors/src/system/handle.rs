@@ -6,12 +6,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use noderun_transport::control::Switchboard;
+use noderun_transport::control::ControlPlane;
 use noderun_transport::{Contact, Fabric, Mesh, MeshId, NodeId};
 use parking_lot::{Condvar, Mutex};
 
-use crate::supervisor::membership::{Event, Membership};
-use crate::{Failure, Member, Post, Roster, Settings};
+use crate::membership::{Event, Membership};
+use crate::{Failure, Member, Roster, Rpc, Settings};
 
 /// The latest that a node knows of its job.
 #[derive(Clone, Default)]
@@ -38,12 +38,12 @@ type Subscriber = Box<dyn Fn(&Event) + Send>;
 
 /// A node, as its own actors and threads see it.
 #[derive(Clone)]
-pub struct Shared(Arc<Inner>);
+pub struct NodeHandle(Arc<Inner>);
 
 struct Inner {
-    board: Switchboard,
+    control: ControlPlane,
     fabric: Option<Fabric>,
-    post: Post,
+    rpc: Rpc,
     contact: Arc<Contact>,
     settings: Settings,
     view: Mutex<View>,
@@ -52,26 +52,35 @@ struct Inner {
     subscribers: Mutex<Vec<Subscriber>>,
 }
 
-impl Shared {
+impl NodeHandle {
     pub(super) fn new(
-        board: Switchboard,
+        control: ControlPlane,
         fabric: Option<Fabric>,
         contact: Arc<Contact>,
         settings: Settings,
     ) -> Self {
         let (view, changed, subscribers) = Default::default();
-        let post = Post::new(board.clone());
-        Self(Arc::new(Inner { board, fabric, post, contact, settings, view, changed, subscribers }))
+        let rpc = Rpc::new(control.clone());
+        Self(Arc::new(Inner {
+            control,
+            fabric,
+            rpc,
+            contact,
+            settings,
+            view,
+            changed,
+            subscribers,
+        }))
     }
 
     /// This node's id.
     pub fn id(&self) -> NodeId {
-        self.0.board.id()
+        self.0.control.id()
     }
 
     /// Its way to other nodes' actors.
-    pub fn post(&self) -> &Post {
-        &self.0.post
+    pub fn rpc(&self) -> &Rpc {
+        &self.0.rpc
     }
 
     /// Its data plane. Only ranks and summing servers have one.
@@ -140,8 +149,8 @@ impl Shared {
         Mesh::new(fabric, id, members, me)
     }
 
-    pub(crate) fn board(&self) -> &Switchboard {
-        &self.0.board
+    pub(crate) fn control(&self) -> &ControlPlane {
+        &self.0.control
     }
 
     pub(crate) fn contact(&self) -> &Contact {
@@ -196,7 +205,7 @@ impl Shared {
         }
         if members_changed && let Some(roster) = view.roster.clone() {
             let absent = view.absent.clone();
-            self.post().set_gone(move |id| absent.contains(&id) || roster.member(id).is_none());
+            self.rpc().set_gone(move |id| absent.contains(&id) || roster.member(id).is_none());
         }
         drop(view);
         for event in &events {

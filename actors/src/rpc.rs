@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use actix::{Actor, Context, Handler};
-use noderun_transport::control::{Channel, Switchboard};
+use noderun_transport::control::{Channel, ControlPlane};
 use noderun_transport::{Bytes, NodeId, codec};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
@@ -31,7 +31,7 @@ pub trait Remote:
 
 /// Why no reply came. It reads on from the node's name.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
-pub enum PostError {
+pub enum RpcError {
     /// The deadline passed.
     #[error("did not answer within {}", show_duration(*.0))]
     Silent(Duration),
@@ -43,21 +43,21 @@ pub enum PostError {
     Failed(String),
 }
 
-type Outcome = Result<Bytes, PostError>;
+type Outcome = Result<Bytes, RpcError>;
 type Service = Arc<dyn Fn(Bytes) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync>;
 
 #[derive(Serialize, Deserialize)]
-enum Letter {
+enum Frame {
     Request { serial: u64, name: String, body: Bytes },
     Reply { serial: u64, outcome: Outcome },
 }
 
 /// A node's way to ask others, and to be asked.
 #[derive(Clone)]
-pub struct Post(Arc<Office>);
+pub struct Rpc(Arc<RpcState>);
 
-struct Office {
-    board: Switchboard,
+struct RpcState {
+    control: ControlPlane,
     runtime: Handle,
     services: Mutex<HashMap<&'static str, Service>>,
     serials: AtomicU64,
@@ -66,7 +66,7 @@ struct Office {
 }
 
 /// Forgets a request when its asker stops waiting.
-struct Pending<'a>(&'a Office, u64);
+struct Pending<'a>(&'a RpcState, u64);
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
@@ -74,12 +74,12 @@ impl Drop for Pending<'_> {
     }
 }
 
-impl Post {
-    pub(crate) fn new(board: Switchboard) -> Self {
+impl Rpc {
+    pub(crate) fn new(control: ControlPlane) -> Self {
         let (services, serials, pending) = Default::default();
         let is_gone = Mutex::new(Box::new(|_| false) as _);
-        Self(Arc::new(Office {
-            board,
+        Self(Arc::new(RpcState {
+            control,
             runtime: Handle::current(),
             services,
             serials,
@@ -90,7 +90,7 @@ impl Post {
 
     /// This node's id.
     pub fn id(&self) -> NodeId {
-        self.0.board.id()
+        self.0.control.id()
     }
 
     /// Asks any member, this node included. Call it on the node's own runtime, as actors are.
@@ -99,7 +99,7 @@ impl Post {
         to: NodeId,
         message: M,
         timeout: Duration,
-    ) -> Result<M::Reply, PostError> {
+    ) -> Result<M::Reply, RpcError> {
         let body = encode(&message)?;
         let exchange = async {
             if to == self.id() {
@@ -110,15 +110,14 @@ impl Post {
             self.0.pending.lock().insert(serial, (to, sender));
             let _pending = Pending(&self.0, serial);
             if (self.0.is_gone.lock())(to) {
-                return Err(PostError::Gone);
+                return Err(RpcError::Gone);
             }
-            let request = Letter::Request { serial, name: M::NAME.into(), body };
-            self.0.board.send(to, Channel::Actors, &request).map_err(failed)?;
-            reply.await.unwrap_or(Err(PostError::Gone))
+            let request = Frame::Request { serial, name: M::NAME.into(), body };
+            self.0.control.send(to, Channel::Actors, &request).map_err(failed)?;
+            reply.await.unwrap_or(Err(RpcError::Gone))
         };
-        let reply = tokio::time::timeout(timeout, exchange)
-            .await
-            .map_err(|_| PostError::Silent(timeout))?;
+        let reply =
+            tokio::time::timeout(timeout, exchange).await.map_err(|_| RpcError::Silent(timeout))?;
         codec::decode(&reply?).map_err(failed)
     }
 
@@ -128,14 +127,14 @@ impl Post {
         nodes: impl IntoIterator<Item = NodeId>,
         message: M,
         timeout: Duration,
-    ) -> Vec<Result<M::Reply, PostError>> {
+    ) -> Vec<Result<M::Reply, RpcError>> {
         let ask = |to| {
-            let (post, message) = (self.clone(), message.clone());
-            self.0.runtime.spawn(async move { post.ask(to, message, timeout).await })
+            let (rpc, message) = (self.clone(), message.clone());
+            self.0.runtime.spawn(async move { rpc.ask(to, message, timeout).await })
         };
         let mut replies = Vec::new();
         for asking in nodes.into_iter().map(ask).collect::<Vec<_>>() {
-            replies.push(asking.await.unwrap_or(Err(PostError::Gone)));
+            replies.push(asking.await.unwrap_or(Err(RpcError::Gone)));
         }
         replies
     }
@@ -146,10 +145,9 @@ impl Post {
         to: NodeId,
         message: M,
         timeout: Duration,
-    ) -> Result<M::Reply, PostError> {
-        let post = self.clone();
-        self.run(async move { post.ask(to, message, timeout).await })
-            .unwrap_or(Err(PostError::Gone))
+    ) -> Result<M::Reply, RpcError> {
+        let rpc = self.clone();
+        self.run(async move { rpc.ask(to, message, timeout).await }).unwrap_or(Err(RpcError::Gone))
     }
 
     /// Runs `task`, which must have a deadline, on the node's runtime and waits for it. `None`
@@ -194,18 +192,18 @@ impl Post {
     /// Acts on a message of [`Channel::Actors`].
     pub(crate) fn receive(&self, from: NodeId, body: &[u8]) {
         match codec::decode(body) {
-            Ok(Letter::Request { serial, name, body }) => {
-                let post = self.clone();
+            Ok(Frame::Request { serial, name, body }) => {
+                let rpc = self.clone();
                 self.spawn(async move {
-                    let outcome = post.dispatch(&name, body).await;
-                    let _ = post.0.board.send(
+                    let outcome = rpc.dispatch(&name, body).await;
+                    let _ = rpc.0.control.send(
                         from,
                         Channel::Actors,
-                        &Letter::Reply { serial, outcome },
+                        &Frame::Reply { serial, outcome },
                     );
                 });
             }
-            Ok(Letter::Reply { serial, outcome }) => {
+            Ok(Frame::Reply { serial, outcome }) => {
                 if let Some((_, asker)) = self.0.pending.lock().remove(&serial) {
                     let _ = asker.send(outcome);
                 }
@@ -235,6 +233,6 @@ fn encode(value: &impl Serialize) -> Outcome {
     }
 }
 
-fn failed(cause: impl ToString) -> PostError {
-    PostError::Failed(cause.to_string())
+fn failed(cause: impl ToString) -> RpcError {
+    RpcError::Failed(cause.to_string())
 }

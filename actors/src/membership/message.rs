@@ -17,7 +17,7 @@ use crate::{Failure, Member, Role, Roster, Settings};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     /// Asks to join.
-    Apply(Applicant),
+    Apply(JoinRequest),
     /// The application is in hand, and this is what is still missing.
     Wait(Option<String>),
     /// Apply to the coordinator instead.
@@ -46,7 +46,7 @@ pub enum Message {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Beat {
     /// The sender's epoch.
-    pub epoch: u64,
+    pub version: u64,
     /// It answers another, and needs no answer itself.
     pub is_answer: bool,
     /// Members that have finished their work.
@@ -65,7 +65,7 @@ pub struct Beat {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outsiders {
     /// Those that ask to join, by rank.
-    pub joining: BTreeMap<usize, Applicant>,
+    pub joining: BTreeMap<usize, JoinRequest>,
     /// Those that have ended for good, with their exit statuses.
     pub retired: BTreeMap<usize, i32>,
 }
@@ -81,15 +81,15 @@ pub struct Report {
 
 /// A node that asks to join.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Applicant {
+pub struct JoinRequest {
     /// Its id.
     pub id: NodeId,
     /// The place that it asks for.
     pub claim: Claim,
     /// The job as it was told of it. A server or a launcher's child takes the job as it is.
-    pub terms: Option<Terms>,
+    pub terms: Option<JobConfig>,
     /// How it means to talk to the others.
-    pub manners: Manners,
+    pub link_config: LinkConfig,
     /// Its host's name.
     pub host: String,
     /// Its process id there.
@@ -110,7 +110,7 @@ pub enum Claim {
 
 /// What the founders of a job must agree on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Terms {
+pub struct JobConfig {
     /// The launchers, or `None` if ranks meet directly.
     pub nnodes: Option<usize>,
     /// The ranks, if given.
@@ -123,14 +123,14 @@ pub struct Terms {
 
 /// What all members of a job must agree on, its servers too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Manners {
+pub struct LinkConfig {
     /// The links.
     pub transport: Transport,
     /// How long a member may be silent.
     pub silence_timeout: Duration,
 }
 
-impl From<&Settings> for Manners {
+impl From<&Settings> for LinkConfig {
     fn from(settings: &Settings) -> Self {
         Self { transport: settings.transport, silence_timeout: settings.silence_timeout() }
     }
@@ -143,7 +143,7 @@ impl Report {
     }
 }
 
-impl Applicant {
+impl JoinRequest {
     pub(super) fn as_member(&self, role: Role) -> Member {
         Member {
             id: self.id,

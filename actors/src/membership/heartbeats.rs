@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use noderun_transport::NodeId;
 
 use super::message::{Beat, Message, Report};
-use super::{Membership, Phase, VERDICT_PATIENCE, lost};
+use super::{Membership, Phase, VERDICT_TIMEOUT, lost};
 use crate::units::show_duration;
 use crate::{Failure, Loss, Member};
 
 impl Membership {
     /// Returns whether the beat brought anything new.
     pub(super) fn hear_beat(&mut self, from: NodeId, beat: Beat) -> bool {
-        if !self.is_current(from, beat.epoch) {
+        if !self.is_current(from, beat.version) {
             return false;
         }
         if !beat.is_answer && !self.liveness.is_watched(from) {
@@ -32,13 +32,13 @@ impl Membership {
     }
 
     /// Whether `from` is a member in this node's epoch. If not, whichever is behind catches up.
-    pub(super) fn is_current(&mut self, from: NodeId, epoch: u64) -> bool {
+    pub(super) fn is_current(&mut self, from: NodeId, version: u64) -> bool {
         match &self.roster {
             None => self.apply_to(from, None),
-            Some(roster) if epoch < roster.epoch => {
+            Some(roster) if version < roster.version => {
                 self.send(from, Message::Roster(roster.clone()))
             }
-            Some(roster) if epoch > roster.epoch => {
+            Some(roster) if version > roster.version => {
                 self.send(from, Message::Beat(self.beat_for(from)))
             }
             Some(roster) => return roster.member(from).is_some(),
@@ -65,7 +65,7 @@ impl Membership {
 
     pub(super) fn beat_for(&self, node: NodeId) -> Beat {
         let mut beat = Beat {
-            epoch: self.roster.as_ref().map_or(0, |roster| roster.epoch),
+            version: self.roster.as_ref().map_or(0, |roster| roster.version),
             done: self.done.clone(),
             coordinator: self.coordinator(),
             missing: self.missing(),
@@ -134,9 +134,9 @@ impl Membership {
         let has_quorum = roster.is_quorum(|id| doubted.iter().all(|voter| voter.id != id));
         let timeout = self.settings.silence_timeout();
         // With a quorum in sight, the wait covers an election in which several voters are missed.
-        let patience = if has_quorum { 6 * timeout + 10 * VERDICT_PATIENCE } else { 2 * timeout };
+        let limit = if has_quorum { 6 * timeout + 10 * VERDICT_TIMEOUT } else { 2 * timeout };
         let waited = self.liveness.now() - *self.troubled_since.get_or_insert(self.liveness.now());
-        if waited > patience {
+        if waited > limit {
             let how = format!(
                 "could not be reached for {}, which leaves this side of the job without a majority; it stops so that two sides never both go on",
                 show_duration(waited)

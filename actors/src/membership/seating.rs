@@ -6,12 +6,12 @@ use std::ops::Range;
 
 use noderun_transport::NodeId;
 
-use super::message::{Applicant, Claim, Manners, Terms};
+use super::message::{Claim, JobConfig, JoinRequest, LinkConfig};
 use crate::roster::show_numbers;
 use crate::units::show_duration;
 use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, show_ranks};
 
-impl Terms {
+impl JobConfig {
     /// Why a node that was started with these terms cannot take this place in any job.
     pub fn fault(&self, claim: Claim) -> Option<String> {
         let slots = if let Claim::Launcher { slots, .. } = claim { slots } else { None };
@@ -62,8 +62,8 @@ impl Terms {
     }
 }
 
-impl Manners {
-    /// Why a node with the manners `theirs` cannot join a job with these.
+impl LinkConfig {
+    /// Why a node with the link_config `theirs` cannot join a job with these.
     pub(super) fn conflict(self, theirs: Self) -> Option<String> {
         if self.transport != theirs.transport {
             return Some(disagreement("--transport", self.transport, theirs.transport));
@@ -88,8 +88,8 @@ pub(super) enum Unfounded {
 /// The first roster, once a full set has applied. The founder comes first in `applicants`, and no
 /// two of them clash.
 pub(super) fn found(
-    terms: &Terms,
-    applicants: &[&Applicant],
+    terms: &JobConfig,
+    applicants: &[&JoinRequest],
     job: u64,
     unix_s: u64,
 ) -> Result<Roster, Unfounded> {
@@ -98,7 +98,7 @@ pub(super) fn found(
         .or_else(|| applicants.iter().find_map(|applicant| applicant.terms.as_ref()?.world_size));
     let (noun, wanted) =
         terms.nnodes.map_or(("rank", world_size.unwrap_or(1)), |hosts| ("node rank", hosts));
-    let mut places: Vec<Option<&Applicant>> = vec![None; wanted];
+    let mut places: Vec<Option<&JoinRequest>> = vec![None; wanted];
     let (mut members, mut unnumbered) = (Vec::new(), Vec::new());
     for &applicant in applicants {
         match applicant.claim {
@@ -134,7 +134,7 @@ pub(super) fn found(
         return Err(Unfounded::Missing(format!("{servers} of {} servers joined", terms.servers)));
     }
 
-    let places: Vec<&Applicant> = places.into_iter().flatten().collect();
+    let places: Vec<&JoinRequest> = places.into_iter().flatten().collect();
     let mut seats = BTreeMap::new();
     if terms.nnodes.is_some() {
         let slots: Vec<_> = places.iter().map(|applicant| slots_of(applicant)).collect();
@@ -161,8 +161,8 @@ pub(super) fn found(
     Ok(Roster {
         job,
         founded_unix_s: unix_s,
-        epoch: 1,
-        generation: ready.into(),
+        version: 1,
+        epoch: ready.into(),
         ready,
         closing: false,
         world_size,
@@ -173,7 +173,7 @@ pub(super) fn found(
     })
 }
 
-fn slots_of(applicant: &Applicant) -> Option<usize> {
+fn slots_of(applicant: &JoinRequest) -> Option<usize> {
     match applicant.claim {
         Claim::Launcher { slots, .. } => slots,
         _ => None,
@@ -216,7 +216,7 @@ impl<'a> Draft<'a> {
     pub fn new(before: &'a Roster) -> Self {
         Self {
             before,
-            next: Roster { epoch: before.epoch + 1, losses: Vec::new(), ..before.clone() },
+            next: Roster { version: before.version + 1, losses: Vec::new(), ..before.clone() },
         }
     }
 
@@ -238,7 +238,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Adds an applicant if its place is free. `launcher` is the one that vouches for a child.
-    pub fn admit(&mut self, applicant: &Applicant, launcher: Option<NodeId>) {
+    pub fn admit(&mut self, applicant: &JoinRequest, launcher: Option<NodeId>) {
         let roster = &mut self.next;
         let taken = |member: &Member| {
             member.id == applicant.id || Claim::of(member).clashes_with(applicant.claim)
@@ -282,7 +282,7 @@ impl<'a> Draft<'a> {
         let least = if next.closing { 1 } else { next.min_world_size.unwrap_or(next.world_size) };
         next.ready = next.ranks().count() >= least;
         if next.ready && (!before.ready || workers(&next) != workers(before)) {
-            next.generation += 1;
+            next.epoch += 1;
         }
         next
     }

@@ -8,13 +8,13 @@ use std::time::Duration;
 use noderun_transport::NodeId;
 
 use super::joining::duplicate;
-use super::message::{Applicant, Claim, Message, Outsiders, Report};
+use super::message::{Claim, JoinRequest, Message, Outsiders, Report};
 use super::{Event, Membership, Output, lost};
 use crate::{Exit, Failure, Loss, Member, Roster};
 
 /// A rank that fails leaves the job in good order on its way out. Its launcher keeps that to
 /// itself for this long, so that the exit status, and not the departure, is the first cause.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Children {
@@ -76,7 +76,7 @@ impl Membership {
             .find(|member| member.rank() == Some(rank) && member.launcher() == Some(self.me.id))
     }
 
-    pub(super) fn hear_child(&mut self, child: Applicant) -> Message {
+    pub(super) fn hear_child(&mut self, child: JoinRequest) -> Message {
         let own = self.member(self.me.id).filter(|me| me.rank().is_none()).map(Member::ranks);
         let rank = match child.claim {
             Claim::Child { rank } if own.is_some_and(|ranks| ranks.contains(&rank)) => rank,
@@ -121,7 +121,7 @@ impl Membership {
     pub(super) fn review_children(&mut self) {
         let now = self.liveness.now();
         let overdue =
-            self.children.leaving.iter().filter(|&(_, &since)| now - since > EXIT_PATIENCE);
+            self.children.leaving.iter().filter(|&(_, &since)| now - since > EXIT_TIMEOUT);
         let overdue: Vec<NodeId> = overdue.map(|(&id, _)| id).collect();
         self.note_done(overdue);
 
@@ -138,7 +138,7 @@ impl Membership {
             {
                 let since = vanished_before.get(&id).map_or(now, |&since| since);
                 self.children.vanished.insert(id, since);
-                if now - since < EXIT_PATIENCE {
+                if now - since < EXIT_TIMEOUT {
                     continue;
                 }
             }

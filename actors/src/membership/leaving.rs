@@ -12,7 +12,7 @@ use super::{Event, Membership, Phase};
 /// together, and a hand-over makes every one of them dial the next.
 const LINGER: Duration = Duration::from_millis(300);
 /// How long a rank waits to be let go.
-const FAREWELL_PATIENCE: Duration = Duration::from_secs(3);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(3);
 
 impl Membership {
     /// This node has done its work. A rank then leaves; a launcher stays for the others.
@@ -80,7 +80,7 @@ impl Membership {
                 self.greet_neighbours();
                 self.update_watch();
             }
-            if waited > FAREWELL_PATIENCE || self.is_waiting_to_leave() && self.upstream().is_none()
+            if waited > FAREWELL_TIMEOUT || self.is_waiting_to_leave() && self.upstream().is_none()
             {
                 self.phase = Phase::Left;
             }

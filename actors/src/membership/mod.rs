@@ -26,14 +26,14 @@ use self::children::Children;
 use self::coordinator::Office;
 use self::joining::Application;
 use self::liveness::Liveness;
-use self::message::{Applicant, Beat, Message, Report};
+use self::message::{Beat, JoinRequest, Message, Report};
 use self::paxos::Acceptor;
 use crate::{Failure, Loss, Member, Roster, Settings};
 
 /// How often [`Membership::tick`] is due, and heartbeats with it.
 pub const BEAT: Duration = Duration::from_millis(200);
 /// How long a fatal report waits for the coordinator to confirm it, or name an earlier cause.
-const VERDICT_PATIENCE: Duration = Duration::from_secs(1);
+const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a node hears of its job.
 #[derive(Clone, Debug)]
@@ -68,7 +68,7 @@ pub type Quorum = fn(&Roster, &BTreeSet<NodeId>) -> bool;
 /// What a [`Membership`] starts from.
 pub struct Start {
     /// This node.
-    pub me: Applicant,
+    pub me: JoinRequest,
     /// If it is the one to found the job: a random job id, and the time.
     pub founder: Option<(u64, u64)>,
     /// For the timeouts.
@@ -88,7 +88,7 @@ enum Phase {
 
 /// One node's view of its job's membership.
 pub struct Membership {
-    me: Applicant,
+    me: JoinRequest,
     settings: Settings,
     phase: Phase,
     roster: Option<Arc<Roster>>,
@@ -268,7 +268,7 @@ impl Membership {
         match message {
             Message::Apply(applicant) if applicant.id == from => self.hear_application(applicant),
             Message::Roster(roster) => self.install(roster),
-            Message::Vote(epoch, vote) if self.is_current(from, epoch) => {
+            Message::Vote(version, vote) if self.is_current(from, version) => {
                 self.hear_vote(from, vote)
             }
             Message::Leave(done) => self.hear_leave(from, done),
@@ -304,7 +304,7 @@ impl Membership {
         }
         let now = self.liveness.now();
         let overdue = |(report, since): &&(Report, Duration)| {
-            self.is_fatal(report) && (self.upstream().is_none() || now - *since > VERDICT_PATIENCE)
+            self.is_fatal(report) && (self.upstream().is_none() || now - *since > VERDICT_TIMEOUT)
         };
         if let Some((report, _)) = self.reports.iter().find(overdue) {
             self.end(report.clone(), true);
@@ -318,7 +318,8 @@ impl Membership {
 
     /// Moves to a later epoch of this job, and passes it on.
     fn install(&mut self, roster: Arc<Roster>) {
-        let is_later = |known: &Arc<Roster>| known.job == roster.job && known.epoch < roster.epoch;
+        let is_later =
+            |known: &Arc<Roster>| known.job == roster.job && known.version < roster.version;
         if !self.roster.as_ref().is_none_or(is_later) {
             return;
         }

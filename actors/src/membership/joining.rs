@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use noderun_transport::{Contact, NodeId};
 
-use super::message::{Applicant, Claim, Message, Report};
+use super::message::{Claim, JoinRequest, Message, Report};
 use super::seating::{self, Unfounded};
 use super::{Membership, Output, lost, resigned};
 use crate::Failure;
@@ -84,17 +84,17 @@ impl Membership {
         }
         // A launcher knows that the ranks it waits for are alive, perhaps still loading their data.
         let is_supervised = self.is_child() && self.told.0.is_some();
-        let patience =
+        let timeout =
             if is_supervised { self.settings.call_timeout() } else { self.settings.join_timeout() };
         let waited = self.liveness.now();
-        if waited >= patience {
+        if waited >= timeout {
             let advice = match is_supervised {
                 true => "Check that every rank joins the job",
                 false => {
                     "Check that all were started with the same --rendezvous and secret, and that no firewall blocks UDP on that port"
                 }
             };
-            let (time, state) = (show_duration(patience), self.joining_state());
+            let (time, state) = (show_duration(timeout), self.joining_state());
             self.give_up(Failure::Join(format!(
                 "gave up after {time}: {state}. {advice}, or raise --timeout"
             )));
@@ -127,7 +127,7 @@ impl Membership {
 
     fn try_to_found(&mut self) {
         let Some((job, unix_s)) = self.office.founder else { return };
-        let applicants: Vec<&Applicant> =
+        let applicants: Vec<&JoinRequest> =
             std::iter::once(&self.me).chain(self.eligible_applicants()).collect();
         let outcome = match self.terms() {
             Some(terms) => seating::found(terms, &applicants, job, unix_s),
@@ -170,7 +170,7 @@ impl Membership {
 }
 
 /// Why `applicant` cannot join while a live node on `host` has its place.
-pub(super) fn duplicate(applicant: &Applicant, host: &str, pid: u32) -> String {
+pub(super) fn duplicate(applicant: &JoinRequest, host: &str, pid: u32) -> String {
     let place = match applicant.claim {
         Claim::Launcher { node_rank, .. } => format!("node rank {}", node_rank.unwrap_or_default()),
         Claim::Rank { rank } | Claim::Child { rank } => format!("rank {rank}"),
