@@ -1,7 +1,8 @@
 //! How clients' updates become the next model.
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
 
+use super::Identity;
 use super::fault::require;
 use crate::Result;
 
@@ -10,9 +11,6 @@ use crate::Result;
 /// A client's *update* is its trained model minus the shared one. The updates are combined as
 /// [`aggregate`](Self::aggregate) says; the result goes through [`step`](Self::step) and is added
 /// to the shared model.
-///
-/// The `Debug` text identifies a strategy among ranks and in checkpoints, so it should show the
-/// name and every setting, as the derived one does. A run resumes only under the same text.
 ///
 /// A built-in strategy is set up from its default, as in `FedAdam::default().learning_rate(0.1)`.
 /// One of your own takes a few lines:
@@ -39,6 +37,14 @@ use crate::Result;
 /// # Ok::<(), noderun::Error>(())
 /// ```
 pub trait Strategy: Debug {
+    /// Names the strategy and all its settings, among ranks and in checkpoints.
+    ///
+    /// The default is the `Debug` text, which a derived `Debug` changes with every new field.
+    /// Write this method to add a setting and still resume earlier runs.
+    fn identity(&self) -> Identity {
+        Identity::new(format!("{self:?}"))
+    }
+
     /// Refuses settings that make no sense, for instance with
     /// [`Error::invalid`](crate::Error::invalid). It is called before the first round.
     fn check(&self) -> Result<()> {
@@ -68,6 +74,10 @@ pub trait Strategy: Debug {
 }
 
 impl<S: Strategy + ?Sized> Strategy for Box<S> {
+    fn identity(&self) -> Identity {
+        (**self).identity()
+    }
+
     fn check(&self) -> Result<()> {
         (**self).check()
     }
@@ -102,9 +112,27 @@ pub enum Aggregate {
     },
 }
 
-/// Gives a strategy a method for each setting, since only this crate can write its literal.
-macro_rules! setters {
-    ($name:ident: $($setting:ident),*) => {
+/// Lists all of a strategy's settings. Each gets a setter, since only this crate can write the
+/// literal, and a place in the `Debug` text, which is the strategy's [`Identity`] and part of that
+/// of any strategy that wraps it.
+///
+/// A setting that a release lacked goes after `added`, with the value that does what that release
+/// did, as in `settings!(FedProx: mu; added decay = 1.0)`.
+macro_rules! settings {
+    ($name:ident: $($setting:ident),* $(; added $($added:ident = $default:expr),*)?) => {
+        impl Debug for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let Self { $($setting,)* $($($added,)*)? } = *self;
+                let identity = Identity::new(stringify!($name))
+                    $(.setting(stringify!($setting), $setting))*
+                    $($(.added_setting(stringify!($added), $added, $default))*)?;
+                write!(formatter, "{identity}")
+            }
+        }
+
+        settings!(@setters $name: $($setting)* $($($added)*)?);
+    };
+    (@setters $name:ident: $($setting:ident)*) => {
         impl $name {$(
             #[doc = concat!("Sets [`", stringify!($setting), "`](#structfield.", stringify!($setting), ").")]
             #[must_use]
@@ -124,7 +152,7 @@ impl Strategy for FedAvg {}
 
 /// Momentum on the mean update Δ (Hsu et al., 2019): v ← momentum · v + Δ, and the model moves by
 /// learning_rate · v.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct FedAvgM {
     /// Above 0. The default is 1.
@@ -133,7 +161,7 @@ pub struct FedAvgM {
     pub momentum: f64,
 }
 
-setters!(FedAvgM: learning_rate, momentum);
+settings!(FedAvgM: learning_rate, momentum);
 
 impl Default for FedAvgM {
     fn default() -> Self {
@@ -159,14 +187,14 @@ impl Strategy for FedAvgM {
 /// FedAvg whose clients add mu / 2 · ‖w − shared‖² to their loss (Li et al., 2020).
 ///
 /// That term is the training code's to add: see [`Task::proximal_mu`](super::Task::proximal_mu).
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct FedProx {
     /// At least 0. The default is 0.01.
     pub mu: f64,
 }
 
-setters!(FedProx: mu);
+settings!(FedProx: mu);
 
 impl Default for FedProx {
     fn default() -> Self {
@@ -193,7 +221,7 @@ macro_rules! adaptive_strategy {
         /// With the mean update Δ, m ← beta1 · m + (1 − beta1) · Δ, and the model moves by
         /// learning_rate · m / (√v + tau). At first m is 0 and v is tau². There is no bias
         /// correction.
-        #[derive(Clone, Copy, Debug, PartialEq)]
+        #[derive(Clone, Copy, PartialEq)]
         #[non_exhaustive]
         pub struct $name {
             /// Above 0. The default is 0.01.
@@ -206,7 +234,7 @@ macro_rules! adaptive_strategy {
             pub tau: f64,
         }
 
-        setters!($name: learning_rate, beta1, beta2, tau);
+        settings!($name: learning_rate, beta1, beta2, tau);
 
         impl Default for $name {
             fn default() -> Self {
@@ -270,14 +298,14 @@ impl Strategy for Median {
 }
 
 /// The mean of each coordinate without its extremes (Yin et al., 2018).
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub struct TrimmedMean {
     /// The share of clients dropped at each end, from 0 to below 0.5. The default is 0.1.
     pub fraction: f64,
 }
 
-setters!(TrimmedMean: fraction);
+settings!(TrimmedMean: fraction);
 
 impl Default for TrimmedMean {
     fn default() -> Self {

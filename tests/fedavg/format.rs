@@ -35,6 +35,22 @@ fn compare_reads_it() {
 }
 
 #[test]
+fn a_run_that_lacks_a_setting_is_grouped_with_runs_that_have_its_default() {
+    let folder = fixture();
+    let manifest = folder.path().join("run/settings.json");
+    let mut older = read_json(&manifest);
+    for setting in ["weight-decay", "server-momentum"] {
+        older["settings"].as_object_mut().unwrap().remove(setting).unwrap();
+    }
+    fs::write(manifest, older.to_string()).unwrap();
+    let options = format!("{OPTIONS} --rounds 3 --seed 1");
+    fedavg("--run-dir newer", &options).dir(folder.path()).run().succeeds();
+
+    let groups = noderun("compare --json run newer").dir(folder.path()).run().succeeds().json();
+    assert_eq!(groups.len(), 1, "{groups:?}");
+}
+
+#[test]
 fn it_resumes_to_the_model_of_an_unbroken_run() {
     let folder = fixture();
     let run = |launch, options: &str| fedavg(launch, options).dir(folder.path()).run().succeeds();

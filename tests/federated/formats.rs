@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use noderun::Error;
 use noderun::federated::{
-    Clients, Fault, FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Median, Metrics, Outcome, Rounds,
-    Speeds, State, Strategy, Tensors, TrimmedMean, Weighting,
+    Clients, Fault, FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Identity, Median, Metrics, Outcome,
+    Rounds, Speeds, State, Strategy, Tensors, TrimmedMean, Weighting,
 };
 use noderun::half::{bf16, f16};
 use noderun::ndarray::{arr0, arr2};
@@ -41,19 +41,22 @@ fn model_with(x: u8, statistic: f32) -> Tensors {
     model
 }
 
+fn settings(held: impl IntoIterator<Item = usize>) -> Rounds<'static, Tensors> {
+    Rounds::new(Clients::silos(SILOS.len(), held).named(SILOS))
+        .seed(15)
+        .dropout(0.2)
+        .strategy(FedAdam::default().learning_rate(0.5))
+        .weighting(Weighting::Equal)
+        .speeds(Speeds::Listed(vec![1.0, 2.0, 4.0, 8.0, 16.0, 32.0]))
+        .leave_out_bad_updates(true)
+        .setting("batch", 32)
+}
+
 /// The run that the fixture is from. Its second round has a client with every outcome.
 fn run(rounds: usize, resumed: Option<&State>) -> State {
     let states = patient().min_world_size(1).local(2, |node| {
-        let held = [&[0, 2, 5][..], &[1, 3]][node.rank()].iter().copied();
-        Rounds::new(Clients::silos(SILOS.len(), held).named(SILOS))
+        settings([&[0, 2, 5][..], &[1, 3]][node.rank()].iter().copied())
             .rounds(rounds)
-            .seed(15)
-            .dropout(0.2)
-            .strategy(FedAdam::default().learning_rate(0.5))
-            .weighting(Weighting::Equal)
-            .speeds(Speeds::Listed(vec![1.0, 2.0, 4.0, 8.0, 16.0, 32.0]))
-            .leave_out_bad_updates(true)
-            .setting("batch", 32)
             .evaluate_clients(|_, _| Ok(Metrics::new(4).total("right", 3.0)))
             .resume(resumed.cloned())
             .run(&node, &mut model(0), |tensors, task| {
@@ -105,6 +108,30 @@ fn a_checkpoint_resumes_as_if_its_run_had_never_stopped() {
 }
 
 #[test]
+fn a_checkpoint_resumes_in_a_program_that_has_gained_settings() {
+    #[derive(Debug)]
+    struct GrownAdam {
+        decay: f64,
+    }
+
+    impl Strategy for GrownAdam {
+        fn identity(&self) -> Identity {
+            let released = FedAdam::default().learning_rate(0.5).identity();
+            Identity::new(released.to_string()).added_setting("decay", self.decay, 1.0)
+        }
+    }
+
+    let check = |decay, warm_up| {
+        (settings([0]).strategy(GrownAdam { decay }).added_setting("warm-up", warm_up, 0))
+            .resume(State::load(fixture()).unwrap())
+            .check()
+    };
+    check(1.0, 0).unwrap();
+    assert_says(&check(0.9, 0).unwrap_err(), "decay: 0.9");
+    assert_says(&check(1.0, 5).unwrap_err(), "is 5, but was 0 in the run to resume");
+}
+
+#[test]
 fn a_model_file_loads() {
     assert_eq!(Tensors::load(fixture().join("model.safetensors")).unwrap(), model(7));
 }
@@ -145,7 +172,7 @@ fn strategies_and_speeds_keep_their_spelling() {
         (&TrimmedMean::default(), "TrimmedMean { fraction: 0.1 }"),
     ];
     for (strategy, text) in strategies {
-        assert_eq!(format!("{strategy:?}"), text);
+        assert_eq!(strategy.identity().to_string(), text);
     }
     let speeds =
         [Speeds::LogNormal { median: 2.0, sigma: 0.5 }, Speeds::Uniform { low: 1.0, high: 3.0 }];

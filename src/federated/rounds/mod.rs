@@ -176,6 +176,19 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         self
     }
 
+    /// A [`setting`](Self::setting) that stored runs may lack, because it was added since. Such a
+    /// run counts as having had `default`.
+    pub fn added_setting<T: fmt::Display>(
+        mut self,
+        name: impl Into<String>,
+        value: T,
+        default: T,
+    ) -> Self {
+        let name = name.into();
+        self.plan.caller_defaults.insert(name.clone(), default.to_string());
+        self.setting(name, value)
+    }
+
     /// Evaluates each new model on test data that every rank has, cut into `parts`. The ranks
     /// share the parts out, and `evaluate` gets the model and a part's number.
     ///

@@ -32,6 +32,8 @@ pub(super) struct Plan<'a> {
     pub evaluated: Option<Evaluated>,
     pub evaluate_every: usize,
     pub caller_settings: BTreeMap<String, String>,
+    /// What a stored run that lacks one of `caller_settings` is taken to have had.
+    pub caller_defaults: BTreeMap<String, String>,
 }
 
 /// What a model is evaluated on.
@@ -74,6 +76,7 @@ impl Plan<'_> {
             evaluated: None,
             evaluate_every: 1,
             caller_settings: BTreeMap::new(),
+            caller_defaults: BTreeMap::new(),
         }
     }
 
@@ -103,7 +106,12 @@ impl Plan<'_> {
     }
 
     fn check_resumed(&self, state: &State) -> Result<(), Fault> {
-        self.lasting_settings().require_same(&state.record.settings, |ours, theirs| {
+        // A setting that the stored run lacks is newer than it, and the default does what it did.
+        let mut stored = Self::new(self.clients.clone()).lasting_settings();
+        stored.caller.clone_from(&self.caller_defaults);
+        stored.library.extend(state.record.settings.library.clone());
+        stored.caller.extend(state.record.settings.caller.clone());
+        self.lasting_settings().require_same(&stored, |ours, theirs| {
             format!("is {ours}, but was {theirs} in the run to resume; keep it, or start a new run")
         })?;
         if !state.record.times.covers(self.clients.count) {
@@ -115,7 +123,7 @@ impl Plan<'_> {
     }
 
     /// The settings that a resumed run must share with the original. Checkpoints hold these texts,
-    /// so none may change.
+    /// so none may change, and a new setting's default must do what earlier releases did.
     fn lasting_settings(&self) -> Settings {
         let speeds = match &self.speeds {
             None => "measured".to_owned(),
@@ -134,7 +142,7 @@ impl Plan<'_> {
             ("client ids", ids),
             ("fraction", self.fraction.to_string()),
             ("seed", self.seed.to_string()),
-            ("strategy", format!("{:?}", self.strategy)),
+            ("strategy", self.strategy.identity().to_string()),
             ("weighting", format!("{:?}", self.weighting)),
             ("wire", self.wire.to_string()),
             ("dropout", self.dropout.to_string()),
@@ -240,4 +248,21 @@ impl Plan<'_> {
 fn summary(items: impl Iterator<Item = String>) -> String {
     let list = format!("[{}]", Vec::from_iter(items).join(", "));
     format!("a list with digest {:.16x}", Sha256::digest(list))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_setting_that_a_stored_run_lacks_counts_as_its_default() {
+        let mut plan = Plan::new(Clients::simulated(2));
+        let mut stored = plan.initial_state(Tensors::new());
+        stored.record.settings.library.remove("dropout").unwrap();
+        plan.check(Some(&stored)).unwrap();
+
+        plan.dropout = 0.5;
+        let refusal = plan.check(Some(&stored)).unwrap_err().to_string();
+        assert!(refusal.contains("is 0.5, but was 0 in the run to resume"), "{refusal}");
+    }
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::fedavg::STRATEGY_SETTINGS;
 use crate::fedavg::record::{DATA_DIGEST, Manifest, Outcome, Row, Settings};
+use crate::fedavg::{STRATEGY_SETTINGS, default_settings};
 use crate::output::{self, printable};
 
 /// A finished run.
@@ -56,7 +56,7 @@ pub fn read(folders: &[PathBuf]) -> Result<Vec<Group>> {
 fn read_run(folder: &Path) -> Result<Option<(Settings, Run)>> {
     let shown = folder.display();
     folder.metadata().with_context(|| format!("cannot read {shown}"))?;
-    let Some(Manifest { mut settings, result, .. }) = Manifest::read(folder)? else {
+    let Some(Manifest { settings: stored, result, .. }) = Manifest::read(folder)? else {
         leave_out(folder, "it is not a fedavg run");
         return Ok(None);
     };
@@ -64,8 +64,13 @@ fn read_run(folder: &Path) -> Result<Option<(Settings, Run)>> {
         leave_out(folder, "it is not finished; fedavg --resume continues it");
         return Ok(None);
     };
-    let seed = settings.remove("seed").and_then(|seed| seed.parse().ok());
+    let seed = stored.get("seed").and_then(|seed| seed.parse().ok());
     let seed = seed.with_context(|| format!("the settings of {shown} have no seed"))?;
+    // A strategy of a later release has no defaults here, and its runs are still compared.
+    let defaults = stored.get("strategy").and_then(|name| default_settings(name).ok());
+    let mut settings = defaults.unwrap_or_default();
+    settings.extend(stored);
+    settings.remove("seed");
     let rows = Row::read_all(folder)?;
     ensure!(
         rows.iter().map(|row| row.round).eq(1..=outcome.rounds),

@@ -90,9 +90,13 @@ impl Experiment {
                 Ok(self.test(network, &Vec::from_iter(bound(part)..bound(part + 1))))
             })
             .evaluate_every(options.evaluate_every);
+        let defaults = default_settings(&self.settings["strategy"])?;
         for (name, value) in &self.settings {
             if !FREE_SETTINGS.contains(&name.as_str()) {
-                rounds = rounds.setting(name, value);
+                rounds = match defaults.get(name) {
+                    Some(default) => rounds.added_setting(name, value, default),
+                    None => rounds.setting(name, value),
+                };
             }
         }
         // A launcher does not know how many silos there will be; the ranks check the rest.
@@ -203,7 +207,6 @@ fn own_silo(
 
 /// Every setting in one spelling, defaults included, under the name of its option.
 fn settings(options: &Options, data: &Dataset, clients: usize) -> Result<Settings> {
-    let Options { training, strategy, .. } = options;
     let source = options.silo_data.as_ref().unwrap_or(&options.data.data);
     let name = std::path::absolute(source)?.file_name().unwrap_or_default().display().to_string();
     let partition = match (&options.silo_data, &data.owners) {
@@ -211,15 +214,31 @@ fn settings(options: &Options, data: &Dataset, clients: usize) -> Result<Setting
         (_, Some(_)) => "by column".to_owned(),
         _ => options.partition.to_string(),
     };
+    let of_data = [
+        ("data", name),
+        (DATA_DIGEST, data.digest(options.silo_data.is_none())),
+        ("clients", clients.to_string()),
+        ("partition", partition),
+    ];
+    let mut settings = option_settings(options)?;
+    settings.extend(of_data.map(|(name, value)| (name.to_owned(), value)));
+    Ok(settings)
+}
+
+/// What a stored run of this strategy is taken to have had for the settings that it lacks. So a
+/// new option's default must do what earlier releases did.
+pub fn default_settings(strategy: &str) -> Result<Settings> {
+    option_settings(&Options::parse(&Typed::from([("strategy".into(), strategy.into())]))?)
+}
+
+/// The settings that follow from the options alone.
+fn option_settings(options: &Options) -> Result<Settings> {
+    let Options { training, strategy, .. } = options;
     let batch = Some(training.batch).filter(|&batch| batch != FULL_BATCH);
     let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
     let common = [
-        ("data", name),
-        (DATA_DIGEST, data.digest(options.silo_data.is_none())),
         ("model", name_of(&training.model)),
         ("hidden", training.hidden().map(|width| width.to_string()).join(",")),
-        ("clients", clients.to_string()),
-        ("partition", partition),
         ("silos", options.has_silos().to_string()),
         ("fraction", options.fraction.to_string()),
         ("rounds", options.rounds().to_string()),

@@ -21,6 +21,7 @@ use anyhow::{Context, Result, ensure};
 use noderun::{Error, Node};
 
 pub use self::args::{Args, share};
+pub use self::experiment::default_settings;
 use self::experiment::{Experiment, Seat};
 use self::reporter::Reporter;
 pub use self::strategy::STRATEGY_SETTINGS;
