@@ -1,18 +1,24 @@
 //! What a noderun node does besides computing. Internal to noderun; it promises no stability.
 //!
-//! A [`System`] hosts five actors on a thread of its own. Each is a thin shell around logic that
-//! does no I/O, and reaches its twins on other nodes through the [`Rpc`].
+//! A [`System`] is a running node: a thread that hosts five actors, started from a [`Config`]. The
+//! supervisor drives the [`Membership`](membership::Membership) state machine, and builds and
+//! rebuilds the other four actors: [`topology`], [`worker`], [`iobench`] and [`profiling`].
+//!
+//! Each actor holds a [`NodeHandle`]. Its [`View`] has the latest [`Roster`] or [`Failure`] that the
+//! supervisor has published, and its [`Rpc`] sends a [`Request`] to an actor on any node.
 
 mod config;
 pub mod environment;
 mod failure;
 pub mod files;
+mod handle;
 pub mod iobench;
+mod mailbox;
 pub mod membership;
 pub mod profiling;
 mod roster;
 mod rpc;
-pub mod supervisor;
+mod supervisor;
 mod system;
 pub mod topology;
 pub mod units;
@@ -22,16 +28,8 @@ pub use noderun_transport::{NodeId, Secret, Transport};
 
 pub use self::config::{Config, MAX_SERVERS, MAX_WORLD_SIZE, Seat, Settings};
 pub use self::failure::{Exit, ExitStatus, Failure, Loss};
+pub use self::handle::{NodeHandle, View};
 pub use self::membership::Event;
 pub use self::roster::{Member, Role, Roster, show_ranks};
-pub use self::rpc::{Remote, Rpc, RpcError};
-pub use self::supervisor::Hosted;
-pub use self::system::{Host, NodeHandle, System, View};
-
-/// Starts the actors that the supervisor looks after.
-fn install_actors(host: &Host) {
-    worker::install(host);
-    topology::install(host);
-    iobench::install(host);
-    profiling::install(host);
-}
+pub use self::rpc::{Request, Rpc, RpcError};
+pub use self::system::System;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use actix::{Actor, Context, Handler};
+use actix::{Actor, Addr, Context, Recipient};
 use noderun_transport::control::{Channel, ControlPlane};
 use noderun_transport::{Bytes, NodeId, codec};
 use parking_lot::Mutex;
@@ -15,19 +15,69 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use crate::supervisor::Hosted;
 use crate::units::show_duration;
 
-/// A message that may be sent to another node. Encoded, it and its reply take at most
-/// [`MAX_MESSAGE_BYTES`](codec::MAX_MESSAGE_BYTES).
-pub trait Remote:
+/// A message that may be sent to another node; declare it with `request!`. Encoded, it and its
+/// reply each take at most [`MAX_MESSAGE_BYTES`](codec::MAX_MESSAGE_BYTES).
+pub trait Request:
     actix::Message<Result = Self::Reply> + Serialize + DeserializeOwned + Send + 'static
 {
-    /// Tells it from all other messages.
+    /// Tells it from all other requests.
     const NAME: &'static str;
     /// What comes back.
     type Reply: Serialize + DeserializeOwned + Send + 'static;
+
+    /// Called before the handler, with the node that sent the request.
+    fn set_caller(&mut self, _caller: NodeId) {}
 }
+
+/// An actor that answers requests. `request!` implements it.
+pub(crate) trait Service: Actor<Context = Context<Self>> {
+    /// The actor's name, for messages.
+    const NAME: &'static str;
+
+    /// Directs all of its requests to `address`.
+    fn serve(rpc: &Rpc, address: &Addr<Self>);
+}
+
+/// Declares the requests that an actor answers, each with the type of its reply. The actor needs a
+/// `Handler` for each. `caller in FIELD` has the sender's id written to that field of the request.
+///
+/// ```text
+/// request! {
+///     Worker as "worker";
+///     Describe -> Activity;
+///     Stall -> Verdict, caller in reporter;
+/// }
+/// ```
+macro_rules! request {
+    (
+        $actor:ty as $name:literal;
+        $($request:ident -> $reply:ty $(, caller in $field:ident)?;)+
+    ) => {
+        impl $crate::rpc::Service for $actor {
+            const NAME: &'static str = $name;
+
+            fn serve(rpc: &$crate::Rpc, address: &actix::Addr<Self>) {
+                $(rpc.serve::<$request>(address.clone().recipient());)+
+            }
+        }
+        $(
+            impl actix::Message for $request {
+                type Result = $reply;
+            }
+
+            impl $crate::Request for $request {
+                const NAME: &'static str = concat!($name, ".", stringify!($request));
+                type Reply = $reply;
+                $(fn set_caller(&mut self, caller: $crate::NodeId) {
+                    self.$field = caller;
+                })?
+            }
+        )+
+    };
+}
+pub(crate) use request;
 
 /// Why no reply came. It reads on from the node's name.
 #[derive(Clone, Debug, Serialize, Deserialize, thiserror::Error)]
@@ -44,7 +94,8 @@ pub enum RpcError {
 }
 
 type Outcome = Result<Bytes, RpcError>;
-type Service = Arc<dyn Fn(Bytes) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync>;
+type Route =
+    Arc<dyn Fn(NodeId, Bytes) -> Pin<Box<dyn Future<Output = Outcome> + Send>> + Send + Sync>;
 
 #[derive(Serialize, Deserialize)]
 enum Frame {
@@ -59,7 +110,7 @@ pub struct Rpc(Arc<RpcState>);
 struct RpcState {
     control: ControlPlane,
     runtime: Handle,
-    services: Mutex<HashMap<&'static str, Service>>,
+    routes: Mutex<HashMap<&'static str, Route>>,
     serials: AtomicU64,
     pending: Mutex<HashMap<u64, (NodeId, oneshot::Sender<Outcome>)>>,
     is_gone: Mutex<Box<dyn Fn(NodeId) -> bool + Send>>,
@@ -76,15 +127,13 @@ impl Drop for Pending<'_> {
 
 impl Rpc {
     pub(crate) fn new(control: ControlPlane) -> Self {
-        let (services, serials, pending) = Default::default();
-        let is_gone = Mutex::new(Box::new(|_| false) as _);
         Self(Arc::new(RpcState {
             control,
             runtime: Handle::current(),
-            services,
-            serials,
-            pending,
-            is_gone,
+            routes: Mutex::default(),
+            serials: AtomicU64::default(),
+            pending: Mutex::default(),
+            is_gone: Mutex::new(Box::new(|_| false)),
         }))
     }
 
@@ -94,7 +143,7 @@ impl Rpc {
     }
 
     /// Asks any member, this node included. Call it on the node's own runtime, as actors are.
-    pub async fn ask<M: Remote>(
+    pub async fn ask<M: Request>(
         &self,
         to: NodeId,
         message: M,
@@ -103,7 +152,7 @@ impl Rpc {
         let body = encode(&message)?;
         let exchange = async {
             if to == self.id() {
-                return self.dispatch(M::NAME, body).await;
+                return self.dispatch(to, M::NAME, body).await;
             }
             let serial = self.0.serials.fetch_add(1, Ordering::Relaxed);
             let (sender, reply) = oneshot::channel();
@@ -122,7 +171,7 @@ impl Rpc {
     }
 
     /// Asks several members at once. The replies are in the same order.
-    pub async fn ask_all<M: Remote + Clone>(
+    pub async fn ask_all<M: Request + Clone>(
         &self,
         nodes: impl IntoIterator<Item = NodeId>,
         message: M,
@@ -137,17 +186,6 @@ impl Rpc {
             replies.push(asking.await.unwrap_or(Err(RpcError::Gone)));
         }
         replies
-    }
-
-    /// [`ask`](Self::ask), from any thread but the node's own.
-    pub fn ask_blocking<M: Remote>(
-        &self,
-        to: NodeId,
-        message: M,
-        timeout: Duration,
-    ) -> Result<M::Reply, RpcError> {
-        let rpc = self.clone();
-        self.run(async move { rpc.ask(to, message, timeout).await }).unwrap_or(Err(RpcError::Gone))
     }
 
     /// Runs `task`, which must have a deadline, on the node's runtime and waits for it. `None`
@@ -166,20 +204,17 @@ impl Rpc {
         self.0.runtime.spawn(task);
     }
 
-    /// Lets other nodes send `M` to `actor`.
-    pub(crate) fn serve<M: Remote, A: Actor<Context = Context<A>> + Handler<M>>(
-        &self,
-        actor: &Hosted<A>,
-    ) {
-        let actor = actor.clone();
-        let service: Service = Arc::new(move |body| {
-            let address = actor.address();
+    /// Lets any node send `M` to `actor`.
+    pub(crate) fn serve<M: Request>(&self, actor: Recipient<M>) {
+        let route: Route = Arc::new(move |caller, body| {
+            let actor = actor.clone();
             Box::pin(async move {
-                let message: M = codec::decode(&body).map_err(failed)?;
-                encode(&address.send(message).await.map_err(|_| failed("its actor panicked"))?)
+                let mut request: M = codec::decode(&body).map_err(failed)?;
+                request.set_caller(caller);
+                encode(&actor.send(request).await.map_err(|_| failed("its actor panicked"))?)
             })
         });
-        self.0.services.lock().insert(M::NAME, service);
+        self.0.routes.lock().insert(M::NAME, route);
     }
 
     /// Fails present and future requests to the nodes that `is_gone` holds for.
@@ -195,12 +230,9 @@ impl Rpc {
             Ok(Frame::Request { serial, name, body }) => {
                 let rpc = self.clone();
                 self.spawn(async move {
-                    let outcome = rpc.dispatch(&name, body).await;
-                    let _ = rpc.0.control.send(
-                        from,
-                        Channel::Actors,
-                        &Frame::Reply { serial, outcome },
-                    );
+                    let outcome = rpc.dispatch(from, &name, body).await;
+                    let reply = Frame::Reply { serial, outcome };
+                    let _ = rpc.0.control.send(from, Channel::Actors, &reply);
                 });
             }
             Ok(Frame::Reply { serial, outcome }) => {
@@ -212,14 +244,14 @@ impl Rpc {
         }
     }
 
-    async fn dispatch(&self, name: &str, body: Bytes) -> Outcome {
-        let service = self.0.services.lock().get(name).cloned();
-        service.ok_or_else(|| failed(format!("it has no actor for {name:?}")))?(body).await
+    async fn dispatch(&self, caller: NodeId, name: &str, body: Bytes) -> Outcome {
+        let route = self.0.routes.lock().get(name).cloned();
+        route.ok_or_else(|| failed(format!("it has no actor for {name:?}")))?(caller, body).await
     }
 
     /// Drops the actors' addresses, which would otherwise keep them and this node in a cycle.
     pub(crate) fn close(&self) {
-        self.0.services.lock().clear();
+        self.0.routes.lock().clear();
         self.set_gone(|_| true);
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use noderun_actors::worker::{Desk, Enlist};
+use noderun_actors::worker::JoinGroup;
 use noderun_actors::{Roster, RpcError, System};
 use noderun_transport::codec;
 use parking_lot::Mutex;
@@ -59,7 +59,7 @@ pub(super) fn brief(
 fn enlist(channel: &Channel) {
     let rpc = channel.epoch.job.system.rpc();
     for server in channel.ids(channel.layout.ranks..channel.members.len()) {
-        let request = Enlist { mesh: channel.id, members: channel.members.clone() };
+        let request = JoinGroup { mesh: channel.id, members: channel.members.clone() };
         let asker = rpc.clone();
         rpc.spawn(async move {
             // A server that has only just started says no.
@@ -76,7 +76,7 @@ pub fn serve(system: Arc<System>) {
     // It is for the ranks to say when they stop for a newcomer. They then drop their links.
     job.defers_newcomers.store(true, Ordering::Relaxed);
     let enlisted = Mutex::new(HashSet::new());
-    let start = move |request: Enlist| {
+    let start = move |request: JoinGroup| {
         if !enlisted.lock().insert(request.mesh) {
             return;
         }
@@ -90,12 +90,12 @@ pub fn serve(system: Arc<System>) {
             job.abort(&Error::invalid(format!("cannot start a thread: {cause}")));
         }
     };
-    let _ = system.part::<Desk>().on_enlist.set(Box::new(start));
+    system.worker().on_join_group(start);
 }
 
 /// The group may be of an epoch that this node has yet to hear of, or of one that it has left
 /// behind while the ranks defer newcomers.
-fn join_group(job: &Arc<Job>, Enlist { mesh, members }: Enlist) -> Result<Channel> {
+fn join_group(job: &Arc<Job>, JoinGroup { mesh, members }: JoinGroup) -> Result<Channel> {
     let deadline = Instant::now() + job.system.settings().call_timeout();
     let latest = job
         .system

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
-use noderun_actors::profiling::{Recorder, Station};
-use noderun_actors::worker::{CallLog, Desk};
+use noderun_actors::profiling::Recorder;
+use noderun_actors::worker::CallLog;
 use noderun_actors::{Failure, System};
 use noderun_transport::MeshId;
 use parking_lot::Mutex;
@@ -19,7 +19,6 @@ pub(crate) struct Job {
     pub alerts: Arc<Alerts>,
     /// An epoch that only adds members does not end the one before it.
     pub defers_newcomers: AtomicBool,
-    desk: Arc<Desk>,
     groups: Mutex<Vec<Weak<group::GroupState>>>,
 }
 
@@ -47,25 +46,24 @@ impl Job {
         let alerts = Arc::<Alerts>::default();
         let raised = alerts.clone();
         system.subscribe(move |_| raised.raise());
-        let (recorder, desk) = (system.part::<Station>().recorder().clone(), system.part());
+        let recorder = system.profiling().recorder().clone();
         Arc::new(Self {
             system,
             recorder,
             alerts,
             defers_newcomers: false.into(),
-            desk,
             groups: Mutex::default(),
         })
     }
 
     pub fn register(&self, mesh: MeshId, waker: Waker, log: Arc<dyn CallLog>) {
         self.alerts.sleepers.lock().insert(mesh, waker);
-        self.desk.journal.open(mesh, log);
+        self.system.worker().journal().open(mesh, log);
     }
 
     pub fn unregister(&self, mesh: MeshId) {
         self.alerts.sleepers.lock().remove(&mesh);
-        self.desk.journal.retire(mesh);
+        self.system.worker().journal().retire(mesh);
     }
 
     pub fn track(&self, group: &Arc<group::GroupState>) {

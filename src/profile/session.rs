@@ -36,7 +36,7 @@ impl Session {
     /// Call it on the rank's own thread, once `system` has joined.
     pub(crate) fn start(system: &System) -> Result<Self> {
         let mut settings = Settings::from_env().map_err(Error::invalid)?;
-        let station = system.part::<Station>();
+        let station = system.profiling().clone();
         let running =
             (settings.on || settings.byteps.is_some()).then(|| Running::start(&station, &settings));
         // A recording that the program starts has no file to put a timeline in.

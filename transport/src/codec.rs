@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// The version of everything that noderun puts on a wire.
-pub const PROTOCOL_VERSION: u16 = 1;
+pub const PROTOCOL_VERSION: u16 = 2;
 /// The largest control message.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 /// A message, and room for its envelope.
@@ -109,7 +109,7 @@ mod tests {
     #[test]
     fn the_wire_format_holds_still() {
         let value: Sample = (300, "hi".into(), vec![None, Some(7)]);
-        let golden = [1, 0, 10, 0, 0, 0, 251, 44, 1, 2, b'h', b'i', 2, 0, 1, 7];
+        let golden = [2, 0, 10, 0, 0, 0, 251, 44, 1, 2, b'h', b'i', 2, 0, 1, 7];
         assert_eq!(frame(&value).unwrap(), golden);
         assert_eq!(read(&golden).unwrap(), value);
     }
@@ -117,7 +117,7 @@ mod tests {
     #[test]
     fn another_version_and_a_huge_length_are_refused_from_the_header() {
         assert!(matches!(read(&[9, 0, 1, 0, 0, 0]), Err(Error::Version(9))));
-        assert!(matches!(read(&[1, 0, 255, 255, 255, 255]), Err(Error::TooLong(_))));
+        assert!(matches!(read(&[2, 0, 255, 255, 255, 255]), Err(Error::TooLong(_))));
         assert!(matches!(frame(&vec![0u8; 2 * MAX_MESSAGE_BYTES]), Err(Error::TooLong(_))));
     }
 

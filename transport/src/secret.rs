@@ -1,6 +1,7 @@
 //! The job's secret: whoever holds it is a member.
 
 use std::io::{self, Read, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::{env, fmt, fs};
@@ -109,6 +110,16 @@ impl Secret {
     /// The variable or file that the secret came from.
     pub fn origin(&self) -> &str {
         &self.origin
+    }
+
+    /// What to tell a user whose node holds this secret, when the job at `address` holds another.
+    pub fn explain_mismatch(&self, address: SocketAddr) -> String {
+        format!(
+            "the job at {address} has another secret than this node, which took its own from {}. \
+             Copy host 0's ~/.config/noderun/secret to the same place here, or set NODERUN_SECRET \
+             to the same 64 hex digits on every host",
+            self.origin
+        )
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use actix::{Actor, Context, Handler, Message, ResponseFuture};
+use actix::{Actor, Context, Handler, ResponseFuture};
 use serde::{Deserialize, Serialize};
 
 use super::running::{News, Running};
 use super::{Plan, Report, SweepError};
-use crate::{Host, Remote};
+use crate::rpc::request;
 
 /// Checks a plan and starts its sweep. The reply is a report that has no runs yet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,26 +35,16 @@ pub struct Forget {
     pub ticket: u64,
 }
 
-macro_rules! remote {
-    ($message:ty, $name:literal, $reply:ty) => {
-        impl Message for $message {
-            type Result = $reply;
-        }
-
-        impl Remote for $message {
-            const NAME: &'static str = $name;
-            type Reply = $reply;
-        }
-    };
+request! {
+    IoBench as "iobench";
+    Start -> Result<Report, SweepError>;
+    Fetch -> Result<News, SweepError>;
+    Forget -> ();
 }
-
-remote!(Start, "iobench.start", Result<Report, SweepError>);
-remote!(Fetch, "iobench.fetch", Result<News, SweepError>);
-remote!(Forget, "iobench.forget", ());
 
 /// Its sweeps stop with it, so a rebuilt actor starts clean.
 #[derive(Default)]
-struct IoBench {
+pub(crate) struct IoBench {
     sweeps: HashMap<u64, Running>,
 }
 
@@ -101,11 +91,4 @@ impl Handler<Forget> for IoBench {
     fn handle(&mut self, Forget { ticket }: Forget, _: &mut Context<Self>) {
         self.sweeps.remove(&ticket);
     }
-}
-
-pub(crate) fn install(host: &Host) {
-    let actor = host.spawn("iobench", IoBench::default);
-    host.serve::<Start, _>(&actor);
-    host.serve::<Fetch, _>(&actor);
-    host.serve::<Forget, _>(&actor);
 }

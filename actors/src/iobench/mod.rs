@@ -23,7 +23,7 @@ mod sweep;
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use actor::install;
+pub(crate) use actor::IoBench;
 pub use actor::{Fetch, Forget, Start};
 pub use engine::Engine;
 pub use plan::Plan;

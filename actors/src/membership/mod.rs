@@ -149,6 +149,11 @@ impl Membership {
         std::mem::take(&mut self.outputs)
     }
 
+    /// This node, as it asked to join.
+    pub fn me(&self) -> &JoinRequest {
+        &self.me
+    }
+
     /// The latest roster that holds this node.
     pub fn roster(&self) -> Option<&Arc<Roster>> {
         self.roster.as_ref()

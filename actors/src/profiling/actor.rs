@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{Actor, Context, Handler, Message, MessageResult, ResponseFuture};
+use actix::{Actor, Context, Handler, MessageResult, ResponseFuture};
 use noderun_transport::{Bytes, MeshId};
 use serde::{Deserialize, Serialize};
 
@@ -13,23 +13,10 @@ use super::Station;
 use super::carry::Delivery;
 use super::clock::{self, Reading};
 use super::station::Report;
-use crate::{Host, NodeId, Remote};
+use crate::NodeId;
+use crate::rpc::request;
 
-/// Starts the actor.
-pub(crate) fn install(host: &Host) {
-    let station = Arc::new(Station::new(host.node().clone()));
-    host.keep(station.clone());
-    let actor =
-        host.spawn("profiling", move || Profiling { station: station.clone(), clock: None });
-    host.serve::<ReadClock, _>(&actor);
-    host.serve::<TakeReport, _>(&actor);
-    host.serve::<Deposit, _>(&actor);
-    host.serve::<JoinGather, _>(&actor);
-    host.serve::<Store, _>(&actor);
-    host.serve::<Delivered, _>(&actor);
-}
-
-struct Profiling {
+pub(crate) struct Profiling {
     station: Arc<Station>,
     /// The identity of this node's clock, once somebody has asked.
     clock: Option<String>,
@@ -39,19 +26,14 @@ impl Actor for Profiling {
     type Context = Context<Self>;
 }
 
-macro_rules! remote {
-    ($($message:ident -> $reply:ty;)*) => {$(
-        impl Message for $message {
-            type Result = $reply;
-        }
-        impl Remote for $message {
-            const NAME: &'static str = concat!("profiling.", stringify!($message));
-            type Reply = $reply;
-        }
-    )*};
+impl Profiling {
+    pub(crate) fn new(station: Arc<Station>) -> Self {
+        Self { station, clock: None }
+    }
 }
 
-remote! {
+request! {
+    Profiling as "profiling";
     ReadClock -> (Reading, String);
     TakeReport -> Report;
     Deposit -> ();

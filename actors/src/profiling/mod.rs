@@ -21,7 +21,7 @@ mod station;
 mod tally;
 pub mod timeline;
 
-pub(crate) use actor::install;
+pub(crate) use actor::Profiling;
 pub use gather::Gathered;
 pub use memory::Memory;
 pub use recorder::{Call, OpenPhase, OpenSpan, OpenStep, Recorder};

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::actor::ReadClock;
+use super::actor::{Profiling, ReadClock};
 use super::carry::Depot;
 use super::clock::{self, History, Reading, Sample};
 use super::gather::GRACE;
@@ -15,6 +15,7 @@ use super::layout::Layout;
 use super::record::{ClockOffset, RankRecord};
 use super::spool::Subject;
 use super::{Recorder, Settings};
+use crate::mailbox::Mailbox;
 use crate::{Event, Member, NodeHandle, NodeId, View};
 
 /// A measurement is the quickest of this many round trips, or of more on a busy host.
@@ -29,6 +30,7 @@ const MAX_OFFSETS: usize = 64;
 /// One node's part in profiling.
 pub struct Station {
     pub(super) node: NodeHandle,
+    pub(crate) mailbox: Mailbox<Profiling>,
     recorder: Arc<Recorder>,
     layout: Arc<Mutex<Layout>>,
     follow_rosters: Once,
@@ -56,9 +58,19 @@ pub(super) struct Report {
 }
 
 impl Station {
-    pub(super) fn new(node: NodeHandle) -> Self {
-        let (recorder, layout, stages, clock, deposits, depot) = Default::default();
-        Self { node, recorder, layout, follow_rosters: Once::new(), stages, clock, deposits, depot }
+    pub(crate) fn new(node: NodeHandle) -> Self {
+        let (mailbox, recorder, layout, stages, clock, deposits, depot) = Default::default();
+        Self {
+            node,
+            mailbox,
+            recorder,
+            layout,
+            follow_rosters: Once::new(),
+            stages,
+            clock,
+            deposits,
+            depot,
+        }
     }
 
     /// This rank's recorder.

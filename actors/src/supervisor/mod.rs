@@ -1,9 +1,171 @@
 //! The supervisor: it keeps the node in its job, and the node's other actors alive.
+//!
+//! It is the shell around [`Membership`]: it feeds in messages and time, and carries out what the
+//! state machine asks for.
 
-mod actor;
+mod actors;
 mod rendezvous;
-mod restart;
 
-pub(crate) use self::actor::{Command, Supervisor};
-pub(crate) use self::rendezvous::{Listener, meet, wrong_secret};
-pub use self::restart::{Hosted, MAX_REBUILDS};
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
+use noderun_transport::control::{Channel, Routes};
+use noderun_transport::{NodeId, codec};
+
+pub(crate) use self::actors::Actors;
+pub(crate) use self::rendezvous::{Listener, meet};
+use crate::membership::message::{Message, Report};
+use crate::membership::{BEAT, Event, Membership, Output};
+use crate::{Exit, Failure, NodeHandle};
+
+const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// All that can happen to a node's membership. One mailbox keeps it in order.
+pub(crate) enum Command {
+    Received(NodeId, noderun_transport::Bytes),
+    Connected(NodeId),
+    Unanswered(String),
+    Gone(NodeId),
+    Report(Report),
+    RankExited { rank: usize, exit: Exit, restarts: bool },
+    Finish,
+    Resign,
+}
+
+impl actix::Message for Command {
+    type Result = ();
+}
+
+pub(crate) struct Supervisor {
+    membership: Membership,
+    node: NodeHandle,
+    actors: Actors,
+    last_tick: Instant,
+    dialling: HashSet<NodeId>,
+    /// The roster's version and the upstream that the routes were set for.
+    routed_for: (u64, Option<NodeId>),
+}
+
+impl Supervisor {
+    /// Starts all five actors on this thread.
+    pub fn launch(membership: Membership, node: NodeHandle) -> (Addr<Self>, Actors) {
+        let actors = Actors::new(&node);
+        let supervisor = Self {
+            membership,
+            node: node.clone(),
+            actors: actors.clone(),
+            last_tick: Instant::now(),
+            dialling: HashSet::new(),
+            routed_for: (0, None),
+        };
+        let mut context = Context::new();
+        let address = context.address();
+        supervisor.start_actors(&mut context);
+        let life = actix::spawn(context.into_future(supervisor));
+        // A rebuilt supervisor would have forgotten its promises.
+        actix::spawn(async move {
+            if let Err(panic) = life.await {
+                let cause = format!("this node's supervisor panicked ({panic})");
+                node.shut_down(Failure::Aborted(cause));
+            }
+        });
+        (address, actors)
+    }
+
+    fn carry_out(&mut self, context: &mut Context<Self>) {
+        // Before any event, so that whoever hears of a roster can reach its members.
+        self.update_routes();
+        let mut events = Vec::new();
+        for output in self.membership.outputs() {
+            match output {
+                Output::Send(to, message) => self.send(to, &message, context),
+                Output::Notice(text) => tracing::warn!("{text}"),
+                Output::Event(event) => events.push(event),
+            }
+        }
+        for event in &events {
+            if let (Event::Roster(roster), Some(fabric)) = (event, self.node.fabric()) {
+                fabric.forget(roster.epoch, |id| roster.member(id).is_some());
+            }
+        }
+        self.node.publish(&self.membership, events);
+    }
+
+    fn update_routes(&mut self) {
+        let Some(roster) = self.membership.roster() else { return };
+        let upstream = self.membership.upstream();
+        if std::mem::replace(&mut self.routed_for, (roster.version, upstream)) != self.routed_for {
+            let via =
+                roster.members.iter().filter_map(|member| Some((member.id, member.launcher()?)));
+            self.node.control().set_routes(Routes { via: via.collect(), upstream });
+            if let (Some(relay), Some(fabric)) = (roster.voters().next(), self.node.fabric()) {
+                fabric.set_relay(relay.id, Arc::clone(&relay.contact));
+            }
+        }
+    }
+
+    fn send(&mut self, to: NodeId, message: &Message, context: &mut Context<Self>) {
+        let control = self.node.control().clone();
+        if control.is_neighbour(to) {
+            if let Err(cause) = control.send(to, Channel::Membership, message) {
+                tracing::error!("cannot send a membership message: {cause}");
+            }
+        } else if let Some(contact) = self.membership.contact_of(to)
+            && self.dialling.insert(to)
+        {
+            let addresses = contact.addresses(contact.control_port, self.node.contact().host);
+            let dial = async move { control.dial(&addresses, Some(to), DIAL_TIMEOUT).await };
+            context.spawn(dial.into_actor(self).map(move |outcome, supervisor, context| {
+                supervisor.dialling.remove(&to);
+                if outcome.is_ok() {
+                    supervisor.handle(Command::Connected(to), context);
+                }
+            }));
+        }
+    }
+}
+
+impl Actor for Supervisor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        self.carry_out(context);
+        context.run_interval(BEAT, |supervisor, context| {
+            // After a freeze the timer fires once for every beat that it missed.
+            let elapsed = supervisor.last_tick.elapsed();
+            if elapsed >= BEAT / 4 {
+                supervisor.last_tick += elapsed;
+                supervisor.membership.tick(elapsed);
+                supervisor.carry_out(context);
+            }
+        });
+    }
+}
+
+impl Handler<Command> for Supervisor {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
+        let membership = &mut self.membership;
+        match command {
+            Command::Received(from, body) => match codec::decode(&body) {
+                Ok(message) => membership.receive(from, message),
+                Err(cause) => {
+                    tracing::warn!("node {from} sent a malformed membership message: {cause}")
+                }
+            },
+            Command::Connected(node) => membership.connected(node),
+            Command::Unanswered(reason) => membership.unanswered(reason),
+            Command::Gone(node) => membership.gone(node),
+            Command::Report(report) => membership.report(report),
+            Command::RankExited { rank, exit, restarts } => {
+                membership.rank_exited(rank, exit, restarts)
+            }
+            Command::Finish => membership.finish(),
+            Command::Resign => membership.resign(),
+        }
+        self.carry_out(context);
+    }
+}

@@ -11,8 +11,7 @@ use noderun_transport::control::ControlPlane;
 
 use super::{Command, Supervisor};
 use crate::membership::message::Report;
-use crate::system::NodeHandle;
-use crate::{Config, Failure, Seat, Secret};
+use crate::{Config, Failure, NodeHandle, Seat};
 
 /// A short first dial finds a host 0 that starts a moment later; long ones suit slow links.
 const FIRST_TIMEOUT: Duration = Duration::from_millis(400);
@@ -201,7 +200,7 @@ pub(crate) async fn meet(
             }
             (Err(_), Some(reason)) => return fail(Failure::Setup(reason.clone())),
             (Err(DialError::WrongSecret(address)), _) if is_final => {
-                return fail(Failure::Setup(wrong_secret(address, &config.secret)));
+                return fail(Failure::Setup(config.secret.explain_mismatch(address)));
             }
             (Err(refusal @ DialError::Refused(..)), _) if is_final => {
                 let whom = if is_child { "this rank's launcher at" } else { "the rendezvous" };
@@ -232,13 +231,4 @@ async fn resolve(entry: &str) -> io::Result<Vec<SocketAddr>> {
     }
     let entry = entry.to_owned();
     tokio::task::spawn_blocking(move || address::resolve(&entry)).await?
-}
-
-pub(crate) fn wrong_secret(address: SocketAddr, secret: &Secret) -> String {
-    format!(
-        "the job at {address} has another secret than this node, which took its own from {}. Copy \
-         host 0's ~/.config/noderun/secret to the same place here, or set NODERUN_SECRET to the \
-         same 64 hex digits on every host",
-        secret.origin()
-    )
 }

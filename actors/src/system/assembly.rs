@@ -1,86 +1,33 @@
 //! The node's thread: it puts the planes and the actors together, and takes them down again.
 
-use std::any::Any;
-use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
-use actix::{Actor, Addr, AsyncContext, Context, Handler};
+use actix::Addr;
 use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{Contact, Fabric, FabricConfig, Identity, address, random_u64};
 use tokio::sync::oneshot;
 
-use super::NodeHandle;
-use crate::membership::message::{Claim, JobConfig, JoinRequest, Report};
+use crate::membership::message::{Claim, JobConfig, JoinRequest};
 use crate::membership::{BEAT, Membership, Start};
-use crate::supervisor::{Command, Hosted, Listener, Supervisor, meet};
+use crate::supervisor::{Actors, Command, Listener, Supervisor, meet};
 use crate::units::show_duration;
 use crate::worker::status;
-use crate::{Config, Failure, Remote, Rpc, Seat};
+use crate::{Config, Failure, NodeHandle, Seat};
 
 /// How long the last messages get to arrive.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// Where a node's actors are installed.
-pub struct Host {
-    shared: NodeHandle,
-    supervisor: Addr<Supervisor>,
-    name: String,
-    parts: RefCell<Vec<Arc<dyn Any + Send + Sync>>>,
-}
-
-impl Host {
-    /// The node.
-    pub fn node(&self) -> &NodeHandle {
-        &self.shared
-    }
-
-    /// The node's way to other nodes' actors.
-    pub fn rpc(&self) -> &Rpc {
-        self.shared.rpc()
-    }
-
-    /// Starts an actor, which is rebuilt when it panics. It shares a thread with the heartbeats,
-    /// so its handlers must not block.
-    pub fn spawn<A: Actor<Context = Context<A>>>(
-        &self,
-        name: &'static str,
-        factory: impl Fn() -> A + 'static,
-    ) -> Hosted<A> {
-        let (report, node) = (self.reporter(), self.name.clone());
-        Hosted::spawn(name, factory, move |why| {
-            report(Report::fatal(Failure::Aborted(format!("{node} failed: {why}"))));
-        })
-    }
-
-    /// Lets any node send `M` to `actor`.
-    pub fn serve<M: Remote, A: Actor<Context = Context<A>> + Handler<M>>(&self, actor: &Hosted<A>) {
-        self.rpc().serve::<M, A>(actor);
-    }
-
-    /// Keeps what must outlive a rebuilt actor, for [`System::part`](super::System::part).
-    pub fn keep<T: Any + Send + Sync>(&self, part: Arc<T>) {
-        self.parts.borrow_mut().push(part);
-    }
-
-    /// Reports trouble to the supervisor.
-    pub(crate) fn reporter(&self) -> impl Fn(Report) + Clone + use<> {
-        let supervisor = self.supervisor.clone();
-        move |report| supervisor.do_send(Command::Report(report))
-    }
-}
-
 pub(super) struct Assembled {
-    pub shared: NodeHandle,
+    pub node: NodeHandle,
     pub supervisor: Addr<Supervisor>,
+    pub actors: Actors,
     pub address: SocketAddr,
-    pub parts: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 pub(super) fn run(
     config: Config,
-    install: impl FnOnce(&Host),
     assembled: &mpsc::Sender<Result<Assembled, Failure>>,
     stopped: oneshot::Receiver<()>,
 ) {
@@ -94,25 +41,25 @@ pub(super) fn run(
     };
     let tasks = tokio::task::LocalSet::new();
     tasks.block_on(&runtime, async {
-        let node = assemble(config, install);
-        let shared = node.as_ref().ok().map(|node| node.shared.clone());
-        let _ = assembled.send(node.map_err(Failure::Setup));
-        let Some(shared) = shared else { return };
+        let outcome = assemble(config);
+        let node = outcome.as_ref().ok().map(|assembled| assembled.node.clone());
+        let _ = assembled.send(outcome.map_err(Failure::Setup));
+        let Some(node) = node else { return };
         let _ = stopped.await;
-        shared.shut_down(Failure::Aborted("this node has left the job".into()));
-        if let Some(fabric) = shared.fabric() {
+        node.shut_down(Failure::Aborted("this node has left the job".into()));
+        if let Some(fabric) = node.fabric() {
             fabric.stop();
         }
-        shared.control().shut_down(GOODBYE_TIMEOUT).await;
-        shared.rpc().close();
-        shared.drop_subscribers();
+        node.control().shut_down(GOODBYE_TIMEOUT).await;
+        node.rpc().close();
+        node.drop_subscribers();
     });
     drop(tasks);
     // A name lookup that hangs must not hold up the process's exit.
     runtime.shutdown_background();
 }
 
-fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, String> {
+fn assemble(config: Config) -> Result<Assembled, String> {
     let (claim, terms) = application(&config);
     if let Some(fault) = terms.as_ref().and_then(|terms| terms.fault(claim)) {
         return Err(fault);
@@ -127,55 +74,37 @@ fn assemble(config: Config, install: impl FnOnce(&Host)) -> Result<Assembled, St
     let listener = Listener::open(&config)?;
     let (is_founder, targets, held_port) =
         (listener.is_founder, listener.targets.clone(), listener.held_port.clone());
-    let (shared, events, address) =
+    let (node, events, address) =
         open_planes(&config, listener).map_err(|cause| cause.to_string())?;
 
     let host = nix::unistd::gethostname()
         .map_or_else(|_| "?".into(), |name| name.to_string_lossy().into_owned());
-    let name = format!("process {} on {host}", std::process::id());
     let me = JoinRequest {
-        id: shared.id(),
+        id: node.id(),
         claim,
         terms,
         link_config: (&config.settings).into(),
         host,
         pid: std::process::id(),
-        contact: Arc::new(shared.contact().clone()),
+        contact: Arc::new(node.contact().clone()),
     };
     let founder = is_founder
         .then(|| (random_u64(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())));
     let membership = Membership::new(Start { me, founder, settings: config.settings.clone() });
 
-    let context = Context::new();
-    let supervisor: Addr<Supervisor> = context.address();
-    let life = actix::spawn(context.into_future(Supervisor::new(membership, shared.clone())));
-    let node = shared.clone();
-    // A rebuilt supervisor would have forgotten its promises.
-    actix::spawn(async move {
-        if let Err(panic) = life.await {
-            node.shut_down(Failure::Aborted(format!("this node's supervisor panicked ({panic})")));
-        }
-    });
-    actix::spawn(deliver(events, shared.clone(), supervisor.clone()));
+    let (supervisor, actors) = Supervisor::launch(membership, node.clone());
+    actix::spawn(deliver(events, node.clone(), supervisor.clone()));
     for (index, entry) in targets.into_iter().enumerate() {
         let held_port = held_port.clone().filter(|_| index == 0);
-        actix::spawn(meet(entry, config.clone(), held_port, shared.clone(), supervisor.clone()));
+        actix::spawn(meet(entry, config.clone(), held_port, node.clone(), supervisor.clone()));
     }
 
     // A child is found through its launcher.
     if !matches!(config.seat, Seat::Child { .. }) {
-        status::listen(&shared);
+        status::listen(&node);
     }
 
-    let host = Host { shared, supervisor, name, parts: RefCell::default() };
-    crate::install_actors(&host);
-    install(&host);
-    Ok(Assembled {
-        shared: host.shared,
-        supervisor: host.supervisor,
-        address,
-        parts: host.parts.take(),
-    })
+    Ok(Assembled { node, supervisor, actors, address })
 }
 
 fn application(config: &Config) -> (Claim, Option<JobConfig>) {

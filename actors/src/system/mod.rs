@@ -1,9 +1,7 @@
 //! A node: the thread that hosts its actors, and the handle that the rest of the process holds.
 
 mod assembly;
-mod handle;
 
-use std::any::Any;
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::{Arc, mpsc};
@@ -14,22 +12,23 @@ use actix::Addr;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-pub use self::assembly::Host;
-pub use self::handle::{NodeHandle, View};
+use self::assembly::Assembled;
 use crate::membership::message::Report;
-use crate::supervisor::{Command, Supervisor};
-use crate::{Config, Exit, Failure, Remote, Roster, RpcError, Seat};
+use crate::profiling::Station;
+use crate::supervisor::{Actors, Command, Supervisor};
+use crate::worker::WorkerHandle;
+use crate::{Config, Exit, Failure, NodeHandle, NodeId, Request, Roster, RpcError, Seat, View};
 
 /// Membership has deadlines of its own. This one only guards against a node that has none left.
 const BACKSTOP: Duration = Duration::from_secs(10);
 
 /// A running node. No method needs a runtime, and all are safe to call inside one.
 pub struct System {
-    shared: NodeHandle,
+    node: NodeHandle,
     supervisor: Addr<Supervisor>,
+    actors: Actors,
     address: SocketAddr,
     is_rank: bool,
-    parts: Vec<Arc<dyn Any + Send + Sync>>,
     thread: Mutex<Option<(oneshot::Sender<()>, JoinHandle<()>)>>,
 }
 
@@ -37,39 +36,24 @@ impl Deref for System {
     type Target = NodeHandle;
 
     fn deref(&self) -> &NodeHandle {
-        &self.shared
+        &self.node
     }
 }
 
 impl System {
     /// Opens the node's sockets and starts to join its job, without waiting for the others.
     pub fn start(config: Config) -> Result<Self, Failure> {
-        Self::start_with(config, |_| ())
-    }
-
-    /// The same, with more actors, which `install` starts on the node's thread.
-    pub fn start_with(
-        config: Config,
-        install: impl FnOnce(&Host) + Send + 'static,
-    ) -> Result<Self, Failure> {
         let (assembled, outcome) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
         let is_rank = matches!(config.seat, Seat::Rank { .. } | Seat::Child { .. });
         let thread = std::thread::Builder::new()
             .name("noderun-node".into())
-            .spawn(move || assembly::run(config, install, &assembled, stopped))
+            .spawn(move || assembly::run(config, &assembled, stopped))
             .map_err(|cause| Failure::Setup(format!("cannot start the node's thread: {cause}")))?;
-        let node =
+        let Assembled { node, supervisor, actors, address } =
             outcome.recv().map_err(|_| Failure::Setup("the node's thread panicked".into()))??;
-        let assembly::Assembled { shared, supervisor, address, parts } = node;
-        Ok(Self {
-            shared,
-            supervisor,
-            address,
-            is_rank,
-            parts,
-            thread: Mutex::new(Some((stop, thread))),
-        })
+        let thread = Mutex::new(Some((stop, thread)));
+        Ok(Self { node, supervisor, actors, address, is_rank, thread })
     }
 
     /// Where processes on this host reach the node.
@@ -77,13 +61,14 @@ impl System {
         self.address
     }
 
-    /// What an actor [keeps](Host::keep) outside itself.
-    ///
-    /// # Panics
-    /// If no actor keeps a `T`.
-    pub fn part<T: Any + Send + Sync>(&self) -> Arc<T> {
-        let part = self.parts.iter().find_map(|part| part.clone().downcast().ok());
-        part.expect("every node installs the same actors")
+    /// The worker actor.
+    pub fn worker(&self) -> &WorkerHandle {
+        &self.actors.worker
+    }
+
+    /// The profiling actor.
+    pub fn profiling(&self) -> &Arc<Station> {
+        &self.actors.profiling
     }
 
     /// Blocks until the node is a member; for a rank, until there are enough ranks to work.
@@ -105,13 +90,15 @@ impl System {
     }
 
     /// Asks any member, this node included.
-    pub fn ask<M: Remote>(
+    pub fn ask<M: Request>(
         &self,
-        to: noderun_transport::NodeId,
+        to: NodeId,
         message: M,
         timeout: Duration,
     ) -> Result<M::Reply, RpcError> {
-        self.rpc().ask_blocking(to, message, timeout)
+        let rpc = self.rpc().clone();
+        let asking = async move { rpc.ask(to, message, timeout).await };
+        self.rpc().run(asking).unwrap_or(Err(RpcError::Gone))
     }
 
     /// Ends the job on all hosts, unless an earlier cause has.
@@ -152,5 +139,46 @@ impl System {
 impl Drop for System {
     fn drop(&mut self) {
         self.leave();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use actix::{Context, Handler, Message};
+
+    use super::*;
+    use crate::Secret;
+    use crate::iobench::{Forget, IoBench};
+
+    const DEADLINE: Duration = Duration::from_secs(30);
+
+    struct Crash;
+
+    impl Message for Crash {
+        type Result = ();
+    }
+
+    impl Handler<Crash> for IoBench {
+        type Result = ();
+
+        fn handle(&mut self, _: Crash, _: &mut Context<Self>) {
+            panic!("asked to");
+        }
+    }
+
+    #[test]
+    fn a_panicking_actor_is_rebuilt_three_times_and_then_fails_the_node() {
+        let seat = Seat::Rank { rank: 0, world_size: 1 };
+        let system = System::start(Config::new(seat, Secret::generate())).unwrap();
+        let deadline = Instant::now() + DEADLINE;
+        for _ in 0..4 {
+            while system.ask(system.id(), Forget { ticket: 0 }, DEADLINE).is_err() {
+                assert!(Instant::now() < deadline, "the actor was not rebuilt");
+            }
+            assert_eq!(system.view().failure, None);
+            system.actors.iobench.address().do_send(Crash);
+        }
+        let failure = system.wait_for(deadline, |view| view.failure.clone()).unwrap();
+        assert!(failure.to_string().contains("its iobench actor panicked 4 times"), "{failure}");
     }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use actix::{Actor, Context, Handler, Message, ResponseFuture};
+use actix::{Actor, Context, Handler, ResponseFuture};
 use serde::{Deserialize, Serialize};
 
 use super::{Bind, HostMap, Source};
-use crate::{Host, MAX_WORLD_SIZE, Remote};
+use crate::MAX_WORLD_SIZE;
+use crate::rpc::request;
 
 /// Asks for a node's host. Ask a launcher: a pinned rank sees only its share of the CPUs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,17 +25,13 @@ impl Describe {
     pub const TIMEOUT: Duration = Duration::from_secs(60);
 }
 
-impl Message for Describe {
-    type Result = Result<HostMap, String>;
-}
-
-impl Remote for Describe {
-    const NAME: &'static str = "topology.describe";
-    type Reply = Self::Result;
+request! {
+    Topology as "topology";
+    Describe -> Result<HostMap, String>;
 }
 
 /// It keeps nothing between requests, since CPUs and devices can come and go.
-struct Topology;
+pub(crate) struct Topology;
 
 impl Actor for Topology {
     type Context = Context<Self>;
@@ -53,8 +50,4 @@ impl Handler<Describe> for Topology {
             drawing.await.map_err(|cause| cause.to_string())?
         })
     }
-}
-
-pub(crate) fn install(host: &Host) {
-    host.serve::<Describe, _>(&host.spawn("topology", || Topology));
 }

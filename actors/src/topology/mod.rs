@@ -20,7 +20,7 @@ mod sysfs;
 mod testing;
 
 pub use actor::Describe;
-pub(crate) use actor::install;
+pub(crate) use actor::Topology;
 pub use affinity::{own_cpus, pin_process, pin_thread, prefer_node, preferred_node};
 pub use cpu_set::CpuSet;
 pub use devices::{Assigned, Device, Inventory, Kind};

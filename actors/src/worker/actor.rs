@@ -15,8 +15,10 @@ use super::children::Table;
 use super::diagnosis::{Answer, Finding, diagnose};
 use super::status::{self, Fetch, Inspect, Overview, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
+use crate::mailbox::Mailbox;
 use crate::membership::message::Report;
-use crate::{Failure, Host, Member, NodeHandle, Remote, RpcError};
+use crate::rpc::request;
+use crate::{Failure, Member, NodeHandle, RpcError};
 
 /// How long a member has to say what it is doing.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -29,15 +31,36 @@ const QUORUM_TIMEOUT: Duration = Duration::from_millis(250);
 /// The first wait that is logged, unless the deadline is nearer.
 const LONG_WAIT: Duration = Duration::from_secs(4);
 
-/// What outlives a rebuilt worker.
+/// The way to the worker from the rest of the process.
+#[derive(Clone, Default)]
+pub struct WorkerHandle {
+    pub(crate) mailbox: Mailbox<Worker>,
+    attached: Arc<Attached>,
+}
+
+/// What other threads attach to the worker, once. A rebuilt worker could not ask for it again.
 #[derive(Default)]
-pub struct Desk {
-    /// A rank's calls.
-    pub journal: Journal,
-    /// A launcher's processes.
-    pub children: OnceLock<Table>,
-    /// On a server: starts to sum for a group.
-    pub on_enlist: OnceLock<Box<dyn Fn(Enlist) + Send + Sync>>,
+struct Attached {
+    journal: Journal,
+    children: OnceLock<Table>,
+    on_join_group: OnceLock<Box<dyn Fn(JoinGroup) + Send + Sync>>,
+}
+
+impl WorkerHandle {
+    /// The logs of a rank's calls. Each call writes to its log directly, without a message.
+    pub fn journal(&self) -> &Journal {
+        &self.attached.journal
+    }
+
+    /// For a launcher: lists its processes in `noderun status`.
+    pub fn show_children(&self, children: Table) {
+        let _ = self.attached.children.set(children);
+    }
+
+    /// For a server: has `start`, which must not block, called for each group that wants sums.
+    pub fn on_join_group(&self, start: impl Fn(JoinGroup) + Send + Sync + 'static) {
+        let _ = self.attached.on_join_group.set(Box::new(start));
+    }
 }
 
 /// Asks what a node is doing, and about one group's calls up to a number.
@@ -46,31 +69,22 @@ pub struct Describe(pub Option<(MeshId, u64)>);
 
 /// Asks a server to sum for a group. The reply is whether it does.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Enlist {
+pub struct JoinGroup {
     /// The group.
     pub mesh: MeshId,
     /// Its ranks, and then its servers.
     pub members: Vec<Member>,
 }
 
-macro_rules! remote {
-    ($message:ty => $reply:ty) => {
-        impl actix::Message for $message {
-            type Result = $reply;
-        }
-
-        impl Remote for $message {
-            const NAME: &'static str = concat!("worker/", stringify!($message));
-            type Reply = $reply;
-        }
-    };
+request! {
+    Worker as "worker";
+    Describe -> Activity;
+    JoinGroup -> bool;
+    Stall -> Verdict, caller in reporter;
+    Summarise -> Overview;
+    Inspect -> Snapshot;
+    Fetch -> Result<Snapshot, RpcError>;
 }
-remote!(Describe => Activity);
-remote!(Enlist => bool);
-remote!(Stall => Verdict);
-remote!(Summarise => Overview);
-remote!(Inspect => Snapshot);
-remote!(Fetch => Result<Snapshot, RpcError>);
 
 type Answers = Vec<(Member, Answer)>;
 
@@ -82,29 +96,11 @@ struct Inquiry {
     logged: Duration,
 }
 
-struct Worker {
+pub(crate) struct Worker {
     node: NodeHandle,
-    desk: Arc<Desk>,
+    attached: Arc<Attached>,
     report: Rc<dyn Fn(Report)>,
     inquiries: HashMap<(MeshId, u64), Inquiry>,
-}
-
-pub(crate) fn install(host: &Host) {
-    let desk = Arc::new(Desk::default());
-    host.keep(desk.clone());
-    let (node, report) = (host.node().clone(), Rc::new(host.reporter()));
-    let worker = host.spawn("worker", move || Worker {
-        node: node.clone(),
-        desk: desk.clone(),
-        report: report.clone(),
-        inquiries: HashMap::new(),
-    });
-    host.serve::<Describe, _>(&worker);
-    host.serve::<Enlist, _>(&worker);
-    host.serve::<Stall, _>(&worker);
-    host.serve::<Summarise, _>(&worker);
-    host.serve::<Inspect, _>(&worker);
-    host.serve::<Fetch, _>(&worker);
 }
 
 impl Actor for Worker {
@@ -115,7 +111,7 @@ impl Handler<Describe> for Worker {
     type Result = MessageResult<Describe>;
 
     fn handle(&mut self, Describe(about): Describe, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.desk.journal.activity(about))
+        MessageResult(self.attached.journal.activity(about))
     }
 }
 
@@ -131,7 +127,10 @@ impl Handler<Inspect> for Worker {
     type Result = ResponseFuture<Snapshot>;
 
     fn handle(&mut self, _: Inspect, _: &mut Context<Self>) -> Self::Result {
-        Box::pin(Snapshot::take(self.node.clone(), self.desk.clone()))
+        let (node, attached) = (self.node.clone(), self.attached.clone());
+        Box::pin(
+            async move { Snapshot::take(&node, &attached.journal, attached.children.get()).await },
+        )
     }
 }
 
@@ -144,11 +143,11 @@ impl Handler<Fetch> for Worker {
     }
 }
 
-impl Handler<Enlist> for Worker {
+impl Handler<JoinGroup> for Worker {
     type Result = bool;
 
-    fn handle(&mut self, enlist: Enlist, _: &mut Context<Self>) -> bool {
-        self.desk.on_enlist.get().map(|start| start(enlist)).is_some()
+    fn handle(&mut self, request: JoinGroup, _: &mut Context<Self>) -> bool {
+        self.attached.on_join_group.get().map(|start| start(request)).is_some()
     }
 }
 
@@ -184,6 +183,11 @@ impl Handler<Stall> for Worker {
 }
 
 impl Worker {
+    /// `report` tells the supervisor of trouble.
+    pub fn new(node: NodeHandle, handle: WorkerHandle, report: Rc<dyn Fn(Report)>) -> Self {
+        Self { node, attached: handle.attached, report, inquiries: HashMap::new() }
+    }
+
     /// The answers to use for `stall`, and whether its wait is due to be logged.
     fn inquiry(&mut self, stall: &Stall) -> (Rc<OnceCell<Answers>>, bool) {
         let timeout = self.node.settings().call_timeout();

@@ -10,8 +10,8 @@ mod journal;
 mod queue;
 pub mod status;
 
-pub(crate) use self::actor::install;
-pub use self::actor::{Describe, Desk, Enlist};
+pub(crate) use self::actor::Worker;
+pub use self::actor::{Describe, JoinGroup, WorkerHandle};
 pub use self::diagnosis::{Stall, Trouble, Verdict};
 pub use self::journal::{Activity, CallLog, CallReport, GroupReport, Journal, Running};
 pub use self::queue::{MAX_PENDING_CALLS, Queue};

@@ -64,8 +64,8 @@ fn a_bad_greeting_is_refused_with_its_reason() {
     run(async |dialler, mut listener| {
         let greetings: [(&[u8], _); 3] = [
             (&[9, 0, 1, 0, 0, 0, 0], "protocol version 9"),
-            (&[1, 0, 255, 255, 255, 255], "passes the limit"),
-            (&[1, 0, 4, 0, 0, 0, 1, 0, 0, 0], "left over"),
+            (&[2, 0, 255, 255, 255, 255], "passes the limit"),
+            (&[2, 0, 4, 0, 0, 0, 1, 0, 0, 0], "left over"),
         ];
         for (greeting, reason) in greetings {
             let connection = dialler.connect(&listener).await;

@@ -19,7 +19,7 @@ pub(crate) use self::local::listen;
 pub use self::local::{Door, doors, survey_through};
 pub use self::observer::observe;
 use super::children::{Process, Table};
-use super::{Activity, Desk};
+use super::{Activity, Journal};
 use crate::{NodeHandle, Roster, Rpc, RpcError};
 
 /// How long CPU use is measured for.
@@ -92,8 +92,8 @@ impl Overview {
 }
 
 impl Snapshot {
-    pub(super) async fn take(node: NodeHandle, desk: Arc<Desk>) -> Self {
-        let sample = || (own_cpu_seconds(), desk.children.get().map(Table::snapshot));
+    pub(super) async fn take(node: &NodeHandle, journal: &Journal, table: Option<&Table>) -> Self {
+        let sample = || (own_cpu_seconds(), table.map(Table::snapshot));
         let (started, (own_before, before)) = (Instant::now(), sample());
         tokio::time::sleep(CPU_SAMPLE).await;
         let ((own, children), seconds) = (sample(), started.elapsed().as_secs_f64());
@@ -103,7 +103,7 @@ impl Snapshot {
             (child, used.max(0.0) / seconds)
         };
         Self {
-            activity: desk.journal.activity_in_world(),
+            activity: journal.activity_in_world(),
             links: node.fabric().map_or_else(Vec::new, |fabric| fabric.links()),
             cpus: (own - own_before) / seconds,
             children: children.into_iter().flatten().map(with_cpus).collect(),

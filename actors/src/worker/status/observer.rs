@@ -8,7 +8,6 @@ use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{DialError, Identity};
 
 use super::{ENTRY_TIMEOUT, Status, survey};
-use crate::supervisor::wrong_secret;
 use crate::{Rpc, Secret};
 
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,7 +36,7 @@ async fn ask(addresses: &[SocketAddr], secret: &Secret) -> Result<Status, String
     let (control, mut events) = open().map_err(|cause| format!("cannot open a socket: {cause}"))?;
     let (entry, address) = match control.dial(addresses, None, ENTRY_TIMEOUT).await {
         Ok(reached) => reached,
-        Err(DialError::WrongSecret(address)) => return Err(wrong_secret(address, secret)),
+        Err(DialError::WrongSecret(address)) => return Err(secret.explain_mismatch(address)),
         Err(refusal @ DialError::Refused(..)) => return Err(format!("the job at {refusal}")),
         Err(cause) => {
             return Err(format!(

@@ -4,7 +4,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use noderun_actors::worker::Desk;
 use noderun_actors::worker::children::{Children, Console, Ended, Signal, Wake};
 use noderun_actors::{Config, Event, Failure, Member, Roster, System};
 
@@ -90,7 +89,7 @@ impl<'a> Attempt<'a> {
                 });
             }
         };
-        let _ = system.part::<Desk>().children.set(children.table());
+        system.worker().show_children(children.table());
         let send = children.sender();
         system.subscribe(move |event| send(Message::Node(number, event.clone())));
         let recovery =

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::path::Path;
 
 use noderun_actors::System;
-use noderun_actors::profiling::Station;
 use noderun_actors::profiling::carry::{Carried, Holding};
 use noderun_actors::profiling::settings::DIR_VARIABLE;
 
@@ -33,7 +32,7 @@ pub struct Courier(Option<Holding>);
 impl Courier {
     /// Call it once the job is founded, and before `ranks` start.
     pub fn start(system: &System, run_dir: &Path, ranks: Range<usize>) -> Self {
-        let open = |folder: &Path| Holding::open(system.part::<Station>(), folder, ranks.clone());
+        let open = |folder: &Path| Holding::open(system.profiling().clone(), folder, ranks.clone());
         let holding = open(run_dir).or_else(|cause| {
             let spare = std::env::temp_dir().join(format!("noderun-profile-{}", system.id()));
             let (run_dir, instead) = (run_dir.display(), spare.display());

@@ -38,9 +38,9 @@ type Subscriber = Box<dyn Fn(&Event) + Send>;
 
 /// A node, as its own actors and threads see it.
 #[derive(Clone)]
-pub struct NodeHandle(Arc<Inner>);
+pub struct NodeHandle(Arc<NodeState>);
 
-struct Inner {
+struct NodeState {
     control: ControlPlane,
     fabric: Option<Fabric>,
     rpc: Rpc,
@@ -53,23 +53,21 @@ struct Inner {
 }
 
 impl NodeHandle {
-    pub(super) fn new(
+    pub(crate) fn new(
         control: ControlPlane,
         fabric: Option<Fabric>,
         contact: Arc<Contact>,
         settings: Settings,
     ) -> Self {
-        let (view, changed, subscribers) = Default::default();
-        let rpc = Rpc::new(control.clone());
-        Self(Arc::new(Inner {
+        Self(Arc::new(NodeState {
+            rpc: Rpc::new(control.clone()),
             control,
             fabric,
-            rpc,
             contact,
             settings,
-            view,
-            changed,
-            subscribers,
+            view: Mutex::default(),
+            changed: Condvar::new(),
+            subscribers: Mutex::default(),
         }))
     }
 
@@ -128,7 +126,9 @@ impl NodeHandle {
             failure.map(Event::Failed),
             finished.then_some(Event::Finished),
         ];
-        past.iter().flatten().for_each(&subscriber);
+        for event in past.iter().flatten() {
+            subscriber(event);
+        }
         subscribers.push(Box::new(subscriber));
     }
 
@@ -180,12 +180,12 @@ impl NodeHandle {
     }
 
     /// Ends the node without its membership, which has panicked or stopped.
-    pub(super) fn shut_down(&self, failure: Failure) {
+    pub(crate) fn shut_down(&self, failure: Failure) {
         let events = if self.view().is_over { Vec::new() } else { vec![Event::Failed(failure)] };
         self.change(events, |view| view.is_over = true);
     }
 
-    pub(super) fn drop_subscribers(&self) {
+    pub(crate) fn drop_subscribers(&self) {
         self.0.subscribers.lock().clear();
     }
 
@@ -209,7 +209,9 @@ impl NodeHandle {
         }
         drop(view);
         for event in &events {
-            subscribers.iter().for_each(|subscriber| subscriber(event));
+            for subscriber in subscribers.iter() {
+                subscriber(event);
+            }
         }
         self.0.changed.notify_all();
     }

@@ -1,0 +1,81 @@
+//! The four actors under the supervisor, and how it builds and rebuilds them. actix's own
+//! `Supervisor` restarts an actor that stops, but not an actor that panics.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+
+use super::{Command, Supervisor};
+use crate::iobench::IoBench;
+use crate::mailbox::Mailbox;
+use crate::membership::message::Report;
+use crate::profiling::{Profiling, Station};
+use crate::rpc::Service;
+use crate::topology::Topology;
+use crate::worker::{Worker, WorkerHandle};
+use crate::{Failure, NodeHandle};
+
+/// How often one actor is rebuilt. The next panic fails the node.
+const MAX_REBUILDS: usize = 3;
+
+/// A handle to each actor. The handles outlive a rebuild, and the actors' own state does not.
+#[derive(Clone)]
+pub(crate) struct Actors {
+    pub topology: Mailbox<Topology>,
+    pub worker: WorkerHandle,
+    pub iobench: Mailbox<IoBench>,
+    pub profiling: Arc<Station>,
+}
+
+impl Actors {
+    pub(super) fn new(node: &NodeHandle) -> Self {
+        Self {
+            topology: Mailbox::default(),
+            worker: WorkerHandle::default(),
+            iobench: Mailbox::default(),
+            profiling: Arc::new(Station::new(node.clone())),
+        }
+    }
+}
+
+impl Supervisor {
+    /// The actors share a thread with the heartbeats, so their handlers must not block.
+    pub(super) fn start_actors(&self, context: &mut Context<Self>) {
+        let Actors { topology, worker, iobench, profiling } = self.actors.clone();
+        let (node, supervisor) = (self.node.clone(), context.address());
+        let report = Rc::new(move |report| supervisor.do_send(Command::Report(report)));
+        self.supervise(topology, || Topology, 0, context);
+        self.supervise(iobench, IoBench::default, 0, context);
+        let mailbox = worker.mailbox.clone();
+        let build = move || Worker::new(node.clone(), worker.clone(), report.clone());
+        self.supervise(mailbox, build, 0, context);
+        let mailbox = profiling.mailbox.clone();
+        self.supervise(mailbox, move || Profiling::new(profiling.clone()), 0, context);
+    }
+
+    /// Runs what `build` returns behind `mailbox`, and a fresh actor after each panic.
+    fn supervise<A: Service>(
+        &self,
+        mailbox: Mailbox<A>,
+        build: impl Fn() -> A + 'static,
+        rebuilds: usize,
+        context: &mut Context<Self>,
+    ) {
+        let life = actix::spawn(mailbox.renew().into_future(build()));
+        A::serve(self.node.rpc(), &mailbox.address());
+        context.spawn(life.into_actor(self).map(move |outcome, supervisor, context| {
+            let (Err(panic), name) = (outcome, A::NAME) else { return };
+            if rebuilds < MAX_REBUILDS {
+                tracing::warn!("the {name} actor panicked, and is rebuilt ({panic})");
+                return supervisor.supervise(mailbox, build, rebuilds + 1, context);
+            }
+            let me = supervisor.membership.me();
+            let (pid, host, panics) = (me.pid, &me.host, rebuilds + 1);
+            let failure = Failure::Aborted(format!(
+                "process {pid} on {host} failed: its {name} actor panicked {panics} times ({panic})"
+            ));
+            supervisor.handle(Command::Report(Report::fatal(failure)), context);
+        }));
+    }
+}
