@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use noderun_transport::{Secret, Transport};
+use serde::{Deserialize, Serialize};
 
 /// The most ranks in a job. Every member holds the whole roster, and it must fit one message.
 pub const MAX_WORLD_SIZE: usize = 4096;
@@ -39,13 +40,20 @@ pub struct Config {
 impl Config {
     /// A job on this host alone, with default settings.
     pub fn new(seat: Seat, secret: Secret) -> Self {
-        let (job_name, rendezvous, settings) = Default::default();
-        Self { seat, secret, job_name, attempt: 0, rendezvous, master_port: None, settings }
+        Self {
+            seat,
+            secret,
+            job_name: String::new(),
+            attempt: 0,
+            rendezvous: Vec::new(),
+            master_port: None,
+            settings: Settings::default(),
+        }
     }
 }
 
-/// The place that a node asks for.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The place that a node asks for. The job answers with a [`Role`](crate::Role).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Seat {
     /// Starts and supervises the ranks of one host.
     Launcher {

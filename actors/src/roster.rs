@@ -1,4 +1,4 @@
-//! Who is in a job, in one epoch.
+//! Who is in a job.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
@@ -8,17 +8,22 @@ use std::sync::Arc;
 use noderun_transport::{Contact, NodeId};
 use serde::{Deserialize, Serialize};
 
-/// The members of one epoch. Every member that knows the epoch holds the same roster.
+/// Counts a job's rosters, from 1. Any change of members makes a new version, whereas only a change
+/// of ranks or servers makes a new [epoch](Roster::epoch).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version(pub u64);
+
+/// The members of a job. Every member that knows of this version holds the same roster.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     /// Drawn when the job was founded.
     pub job: u64,
     /// When that was, by the founder's clock.
     pub founded_unix_s: u64,
-    /// Counts rosters, from 1.
-    pub version: u64,
+    /// Which of the job's rosters this is.
+    pub version: Version,
     /// Counts the sets of ranks and servers that could work together, from 1; it is 0 before the
-    /// first. Groups belong to one of these, so a launcher may come or go without disturbing them.
+    /// first. Groups belong to an epoch, so a launcher may come or go without disturbing them.
     pub epoch: u64,
     /// The ranks suffice to work: all of a strict job's, or an elastic job's minimum.
     pub ready: bool,
@@ -32,7 +37,7 @@ pub struct Roster {
     pub seats: BTreeMap<usize, Range<usize>>,
     /// Scheduler, launchers by node rank, ranks by number, then other servers.
     pub members: Vec<Member>,
-    /// Why members of the epoch before are missing from this one.
+    /// Why members of the roster before are missing from this one.
     pub losses: Vec<String>,
 }
 
@@ -51,7 +56,7 @@ pub struct Member {
     pub contact: Arc<Contact>,
 }
 
-/// What a member does.
+/// What the job has given a member, in answer to the [`Seat`](crate::Seat) that it asked for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Role {
     /// Starts and supervises the ranks of one host.
@@ -75,6 +80,16 @@ pub enum Role {
         /// It sums for the ranks.
         sums: bool,
     },
+}
+
+/// What only one member can have at a time. Members are listed in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    Scheduler,
+    NodeRank(usize),
+    Rank(usize),
+    /// A server that only sums has no number to compete for.
+    Unnumbered(NodeId),
 }
 
 impl Member {
@@ -104,13 +119,12 @@ impl Member {
         }
     }
 
-    /// Its place in [`Roster::members`].
-    pub(crate) fn order(&self) -> (u8, u64) {
+    pub(crate) fn place(&self) -> Place {
         match self.role {
-            Role::Server { schedules: true, .. } => (0, 0),
-            Role::Launcher { node_rank, .. } => (1, node_rank as u64),
-            Role::Rank { rank, .. } => (2, rank as u64),
-            Role::Server { .. } => (3, self.id.0),
+            Role::Server { schedules: true, .. } => Place::Scheduler,
+            Role::Launcher { node_rank, .. } => Place::NodeRank(node_rank),
+            Role::Rank { rank, .. } => Place::Rank(rank),
+            Role::Server { .. } => Place::Unnumbered(self.id),
         }
     }
 }
@@ -150,10 +164,14 @@ impl Roster {
         self.members.iter().filter(|member| matches!(member.role, Role::Server { sums: true, .. }))
     }
 
-    /// Those who choose the next epoch, lowest first: the scheduler and the launchers, or the
+    /// Those who choose the next roster, lowest first: the scheduler and the launchers, or the
     /// ranks where there are none.
     pub fn voters(&self) -> impl Iterator<Item = &Member> {
-        let class = |member: &Member| member.order().0.max(1);
+        let class = |member: &Member| match member.place() {
+            Place::Scheduler | Place::NodeRank(_) => 0,
+            Place::Rank(_) => 1,
+            Place::Unnumbered(_) => 2,
+        };
         let first = self.members.first().map(class);
         self.members.iter().take_while(move |member| Some(class(member)) == first)
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use noderun_actors::membership::lost;
-use noderun_actors::membership::message::Report;
+use noderun_actors::membership::message::FailureReport;
 use noderun_actors::units::show_duration;
 use noderun_actors::worker::{Stall, Trouble, Verdict};
 use noderun_actors::{Failure, Loss};
@@ -138,7 +138,7 @@ impl<'a> Watch<'a> {
             show_duration(self.waited()),
             whom.join(" and ")
         );
-        let fallback = Report {
+        let fallback = FailureReport {
             culprits: Vec::new(),
             failure: Failure::Timeout { ranks: self.ranks(peers), message },
         };
@@ -185,7 +185,7 @@ impl<'a> Watch<'a> {
             Trouble::Foreign,
             &[peer],
             VERDICT_TIMEOUT,
-            Report { culprits: Vec::new(), failure },
+            FailureReport { culprits: Vec::new(), failure },
         )
     }
 
@@ -195,7 +195,7 @@ impl<'a> Watch<'a> {
         trouble: Trouble,
         peers: &[usize],
         timeout: Duration,
-        fallback: Report,
+        fallback: FailureReport,
     ) -> Error {
         let (epoch, started) = (&self.channel.epoch, Instant::now());
         while let Some(left) = timeout.checked_sub(started.elapsed()) {

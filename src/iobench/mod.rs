@@ -135,7 +135,9 @@ impl Sweep<'_> {
                 fetch,
                 node.system().settings().call_timeout(),
             ))?;
-            news.findings.into_iter().for_each(|finding| finding.add_to(&mut self.report));
+            for finding in news.findings {
+                finding.add_to(&mut self.report);
+            }
             self.ended = self.lease.unpack(Ok(news.end.transpose()))?.is_some();
         }
         Ok(self.ended)

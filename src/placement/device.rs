@@ -3,7 +3,7 @@
 use noderun_actors::topology::{Kind, Survey};
 
 use super::local_rank::LocalRank;
-use crate::{Error, Result};
+use crate::{Error, Node, Result};
 
 /// A family of accelerators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,12 +39,26 @@ pub struct Device {
 /// [`Error::Invalid`] if the host has no device, or more ranks than devices. Every rank there gets
 /// it, provided that the launcher says how many they are.
 pub fn device() -> Result<Device> {
-    let survey = Survey::here();
+    device_in(&Survey::here())
+}
+
+impl Node {
+    /// As [`device`], but the node looks for the host's devices only once, however often it is asked.
+    ///
+    /// # Errors
+    ///
+    /// As for [`device`].
+    pub fn device(&self) -> Result<Device> {
+        device_in(&self.system().topology().survey().map_err(Error::invalid)?)
+    }
+}
+
+fn device_in(survey: &Survey) -> Result<Device> {
     let local = LocalRank::read(&survey.variables).map_err(Error::invalid)?;
     let mut visible = survey.visible_devices();
     let ranks = local.size.unwrap_or(local.rank + 1);
     if ranks > visible.len() {
-        return Err(Error::invalid(shortage(&survey, ranks, visible.len())));
+        return Err(Error::invalid(shortage(survey, ranks, visible.len())));
     }
     let assigned = visible.swap_remove(local.rank);
     let found = assigned.device.unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use noderun_actors::topology::{self, Bind, CpuSet, Survey};
+use noderun_actors::topology::{self, Bind, CpuSet, PlanRequest, Survey};
 
 use super::local_rank::LocalRank;
 
@@ -81,7 +81,7 @@ fn target(survey: &Survey) -> Result<(CpuSet, Option<usize>), String> {
         }
         (_, Some(size)) => size,
     };
-    let mut plan = survey.plan_alone(&bind, ranks)?;
+    let mut plan = survey.plan(PlanRequest { bind, ranks, is_shared: true })?;
     let place = plan.ranks.swap_remove(local.rank);
     if !place.pinned {
         return Err(plan.warning.unwrap_or_else(|| "they are all its share".to_owned()));

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
-use noderun_actors::membership::message::Claim;
+use noderun_actors::Seat;
 use noderun_actors::membership::{BEAT, Quorum};
 use noderun_actors::{NodeId, Roster};
 use noderun_transport::link::memory::Dice;
@@ -28,15 +28,12 @@ fn run(seed: u64, quorum: Option<Quorum>) -> Result<bool, String> {
     world.quorum = quorum;
     let (hosts, is_direct) = (2 + dice.below(4) as usize, dice.below(3) == 0);
     for number in 0..hosts {
-        let slots = Some(1 + dice.below(2) as usize);
-        world.start(
-            if is_direct {
-                Claim::Rank { rank: number }
-            } else {
-                Claim::Launcher { node_rank: Some(number), slots }
-            },
-            hosts,
-        );
+        let slots = 1 + dice.below(2) as usize;
+        if is_direct {
+            world.start(Seat::Rank { rank: number, world_size: hosts });
+        } else {
+            world.start_launcher(number, hosts, slots);
+        }
     }
     while world.rosters.is_empty() {
         if world.now > RECOVERY {
@@ -51,7 +48,7 @@ fn run(seed: u64, quorum: Option<Quorum>) -> Result<bool, String> {
         // Often just as the fault before it is noticed, or acted on.
         let pause = [0, 400, HEARTBEAT_TIMEOUT.as_millis() as u64 + 100][dice.below(3) as usize];
         world.run(Duration::from_millis(pause + dice.below(400)));
-        strike(&mut world, &mut dice, hosts, &mut disturbed);
+        strike(&mut world, &mut dice, &mut disturbed);
     }
 
     let calm = world.now + Duration::from_millis(LONGEST_FAULT_MS);
@@ -76,23 +73,23 @@ fn run(seed: u64, quorum: Option<Quorum>) -> Result<bool, String> {
         }
         if world.now > calm + RECOVERY {
             return Err(format!(
-                "a majority did not get on, in epoch {}: {:?}",
-                latest[0].version,
+                "a majority did not get on, with roster {}: {:?}",
+                latest[0].version.0,
                 world.failures()
             ));
         }
     }
 }
 
-fn strike(world: &mut World, dice: &mut Dice, founders: usize, disturbed: &mut BTreeSet<NodeId>) {
+fn strike(world: &mut World, dice: &mut Dice, disturbed: &mut BTreeSet<NodeId>) {
     let (hosts, everybody) = (world.hosts(), world.everybody());
     let Some(&lowest) = hosts.first() else { return };
     let host =
         if dice.below(3) == 0 { lowest } else { hosts[dice.below(hosts.len() as u64) as usize] };
     let anybody = everybody[dice.below(everybody.len() as u64) as usize];
     let duration = Duration::from_millis(100 + dice.below(LONGEST_FAULT_MS - 100));
-    let victims = match (dice.below(6), world.claim(anybody)) {
-        (0 | 1, Claim::Child { rank }) => return world.kill_rank(rank),
+    let victims = match (dice.below(6), world.seat(anybody)) {
+        (0 | 1, Seat::Child { rank, .. }) => return world.kill_rank(rank),
         (0..=2, _) => {
             world.freeze(anybody, duration);
             vec![anybody]
@@ -100,7 +97,7 @@ fn strike(world: &mut World, dice: &mut Dice, founders: usize, disturbed: &mut B
         (3 | 4, _) => {
             world.crash_host(host, dice.below(2) == 0);
             if dice.below(4) > 0 {
-                world.start(world.claim(host), founders);
+                world.start(world.seat(host));
             }
             vec![host]
         }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use noderun_actors::membership::message::Claim;
+use noderun_actors::Seat;
 use noderun_actors::{Failure, Loss};
 
 use super::world::{Faults, HEARTBEAT_TIMEOUT, World};
@@ -14,7 +14,9 @@ fn seconds(count: u64) -> Duration {
 /// `hosts` launchers of two ranks each, that have all joined.
 fn running(hosts: usize, min_world_size: Option<usize>) -> World {
     let mut world = World::new(1, Faults::NONE, min_world_size);
-    (0..hosts).rev().for_each(|host| _ = world.start_launcher(host, hosts, 2));
+    for host in (0..hosts).rev() {
+        world.start_launcher(host, hosts, 2);
+    }
     world.run(seconds(2));
     assert_eq!((world.failures(), world.working_ranks().len()), (vec![], 2 * hosts));
     world
@@ -109,7 +111,9 @@ fn a_strict_job_names_its_silent_coordinator() {
 #[test]
 fn a_job_that_is_frozen_as_a_whole_goes_on() {
     let mut world = running(2, None);
-    world.everybody().into_iter().for_each(|node| world.freeze(node, seconds(600)));
+    for node in world.everybody() {
+        world.freeze(node, seconds(600));
+    }
     world.run(seconds(610));
     assert_eq!((world.failures(), world.working_ranks().len()), (vec![], 4));
 }
@@ -167,7 +171,8 @@ fn an_elastic_job_ends_when_too_few_ranks_are_left_for_good() {
 fn direct_ranks_leave_in_any_order_without_alarming_the_rest() {
     for seed in 0..200 {
         let mut world = World::new(seed, Faults { max_delay_ms: 30, loss_percent: 0 }, None);
-        let mut ranks: Vec<_> = (0..5).map(|rank| world.start(Claim::Rank { rank }, 5)).collect();
+        let mut ranks: Vec<_> =
+            (0..5).map(|rank| world.start(Seat::Rank { rank, world_size: 5 })).collect();
         world.run(seconds(2));
         let last = ranks.swap_remove(world.dice.below(5) as usize);
         while !ranks.is_empty() {

@@ -47,7 +47,9 @@ impl Job {
         let mut dice = Dice(seed);
         let mut hosts = vec![Vec::new(); 1 + dice.below(ranks.isqrt() as u64 + 1) as usize];
         let count = hosts.len() as u64;
-        (0..ranks).for_each(|rank| hosts[dice.below(count) as usize].push(rank));
+        for rank in 0..ranks {
+            hosts[dice.below(count) as usize].push(rank);
+        }
         hosts.retain(|ranks| !ranks.is_empty());
         Self {
             layout: Layout {
@@ -95,7 +97,9 @@ impl Job {
             executor.begin(&plan, Some(HEADER));
             // Every other job starts with a sprint, which finds what earlier members have sent.
             if self.seed.is_multiple_of(2) {
-                (0..MAX_DELAY).for_each(|_| network.tick());
+                for _ in 0..MAX_DELAY {
+                    network.tick();
+                }
                 let sprinted = sprint(&plan, Some(&HEADER), &mut data(&mut memory), &mut mesh, 0);
                 let end = Reached { whole_steps: plan.steps.len(), bytes: 0 };
                 executor.skip(&plan, sprinted.unwrap().unwrap_or(end));
@@ -239,7 +243,9 @@ fn every_schedule(ranks: usize) {
 
 #[test]
 fn every_schedule_is_right_around_a_power_of_two() {
-    [127, 128, 129].into_iter().for_each(every_schedule);
+    for ranks in [127, 128, 129] {
+        every_schedule(ranks);
+    }
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use noderun_actors::membership::message::{Claim, JobConfig, JoinRequest, Message};
+use noderun_actors::membership::message::{JoinRequest, Message};
 use noderun_actors::membership::{BEAT, Membership, Output, Quorum, Start};
-use noderun_actors::{Event, Exit, ExitStatus, Failure, Member, NodeId, Roster, Settings};
+use noderun_actors::{Event, Exit, ExitStatus, Failure, Member, NodeId, Roster, Seat, Settings};
 use noderun_transport::link::memory::{Dice, Network};
 
 use super::trainer::Trainer;
@@ -37,7 +37,7 @@ enum Happening {
 }
 
 struct Process {
-    claim: Claim,
+    seat: Seat,
     /// Its launcher, or itself.
     host: NodeId,
     membership: Membership,
@@ -50,7 +50,7 @@ struct Process {
     /// Until then, it reaches only hosts with the same value.
     cut_off_until: Duration,
     /// Its connections, each with whether the last message on it was lost.
-    lines: BTreeMap<NodeId, bool>,
+    connections: BTreeMap<NodeId, bool>,
 }
 
 pub struct World {
@@ -61,7 +61,7 @@ pub struct World {
     pub quorum: Option<Quorum>,
     /// The first broken invariant.
     pub violation: Option<String>,
-    /// Every roster that anybody has installed, by job and epoch.
+    /// Every roster that anybody has installed, by job and version.
     pub rosters: BTreeMap<(u64, u64), Arc<Roster>>,
     /// When a round was last reported, and in which epoch.
     pub last_report: (Duration, u64),
@@ -72,6 +72,11 @@ pub struct World {
     scheduled: u64,
     data: Network,
     results: BTreeMap<(u64, u64), u64>,
+}
+
+/// Simulated nodes find each other by id, so the launcher's address is never used.
+fn child(rank: usize) -> Seat {
+    Seat::Child { rank, launcher: ([127, 0, 0, 1], 0).into() }
 }
 
 impl World {
@@ -100,38 +105,21 @@ impl World {
     }
 
     pub fn start_launcher(&mut self, node_rank: usize, hosts: usize, slots: usize) -> NodeId {
-        self.start(Claim::Launcher { node_rank: Some(node_rank), slots: Some(slots) }, hosts)
+        let (node_rank, slots) = (Some(node_rank), Some(slots));
+        self.start(Seat::Launcher { node_rank, nnodes: hosts, world_size: None, slots })
     }
 
-    /// Starts a launcher or a direct rank, one of `founders`.
-    pub fn start(&mut self, claim: Claim, founders: usize) -> NodeId {
-        let (nnodes, world_size) = if let Claim::Rank { .. } = claim {
-            (None, Some(founders))
-        } else {
-            (Some(founders), None)
-        };
-        let min_world_size = self.settings.min_world_size;
-        self.spawn(claim, Some(JobConfig { nnodes, world_size, servers: 0, min_world_size }), None)
+    /// Starts a launcher or a direct rank.
+    pub fn start(&mut self, seat: Seat) -> NodeId {
+        self.spawn(seat, None)
     }
 
-    fn spawn(
-        &mut self,
-        claim: Claim,
-        terms: Option<JobConfig>,
-        launcher: Option<NodeId>,
-    ) -> NodeId {
+    fn spawn(&mut self, seat: Seat, launcher: Option<NodeId>) -> NodeId {
         let id = NodeId(self.processes.len() as u64);
-        let me = JoinRequest {
-            id,
-            claim,
-            terms,
-            link_config: (&self.settings).into(),
-            host: "host".into(),
-            pid: id.0 as u32,
-            contact: Arc::default(),
-        };
+        let process = ("host".into(), id.0 as u32);
+        let me = JoinRequest::new(id, seat, &self.settings, process, Arc::default());
         let is_first =
-            matches!(claim, Claim::Launcher { node_rank: Some(0), .. } | Claim::Rank { rank: 0 });
+            matches!(seat, Seat::Launcher { node_rank: Some(0), .. } | Seat::Rank { rank: 0, .. });
         let mut membership = Membership::new(Start {
             me,
             founder: is_first.then_some((id.0, 0)),
@@ -141,7 +129,7 @@ impl World {
             membership = membership.with_quorum(quorum);
         }
         self.processes.push(Process {
-            claim,
+            seat,
             host: launcher.unwrap_or(id),
             membership,
             trainer: Trainer::default(),
@@ -151,7 +139,7 @@ impl World {
             last_tick: self.now,
             frozen_until: Duration::ZERO,
             cut_off_until: Duration::ZERO,
-            lines: BTreeMap::new(),
+            connections: BTreeMap::new(),
         });
         let phase = Duration::from_millis(self.dice.below(BEAT.as_millis() as u64));
         self.schedule(phase, id, Happening::Tick);
@@ -176,17 +164,21 @@ impl World {
 
     fn happen(&mut self, node: NodeId, happening: Happening) {
         match happening {
-            Happening::Message(from, message) => self.at(node).membership.receive(from, message),
-            Happening::Gone(peer) => self.at(node).membership.gone(peer),
+            Happening::Message(from, message) => {
+                self.at(node).membership.handle_message(from, message)
+            }
+            Happening::Gone(peer) => self.at(node).membership.handle_gone(peer),
             Happening::Connected(peer) if self.reaches(node, peer) => {
-                self.at(node).lines.entry(peer).or_default();
-                self.at(peer).lines.entry(node).or_default();
-                self.at(node).membership.connected(peer);
+                self.at(node).connections.entry(peer).or_default();
+                self.at(peer).connections.entry(node).or_default();
+                self.at(node).membership.handle_connected(peer);
             }
             Happening::Connected(_) => {}
             Happening::Tick => {
                 let (now, process) = (self.now, self.at(node));
-                process.membership.tick(now - std::mem::replace(&mut process.last_tick, now));
+                process
+                    .membership
+                    .handle_tick(now - std::mem::replace(&mut process.last_tick, now));
                 self.schedule(BEAT, node, Happening::Tick);
                 self.dial_rendezvous(node);
                 self.train(node);
@@ -200,10 +192,9 @@ impl World {
         if self.at(node).membership.roster().is_none() {
             let host = self.at(node).host;
             let targets = if host == node { self.hosts() } else { vec![host] };
-            targets
-                .into_iter()
-                .filter(|&target| target != node)
-                .for_each(|target| self.after_delay(node, Happening::Connected(target)));
+            for target in targets.into_iter().filter(|&target| target != node) {
+                self.after_delay(node, Happening::Connected(target));
+            }
         }
     }
 
@@ -236,21 +227,19 @@ impl World {
     }
 
     fn carry_out(&mut self, node: NodeId) {
-        for output in self.at(node).membership.outputs() {
+        for output in self.at(node).membership.poll_outputs() {
             match output {
                 Output::Send(to, message) => self.send(node, to, message),
                 Output::Event(Event::Roster(roster)) => self.installed(node, &roster),
                 Output::Event(Event::Failed(failure)) => self.at(node).failure = Some(failure),
                 Output::Event(Event::Dropped { rank }) if self.replaces_dropped_ranks => {
                     let is_it = |&id: &NodeId| {
-                        self.processes[id.0 as usize].claim == Claim::Child { rank }
+                        self.processes[id.0 as usize].seat == child(rank)
                             && self.processes[id.0 as usize].host == node
                     };
-                    self.everybody()
-                        .into_iter()
-                        .find(is_it)
-                        .into_iter()
-                        .for_each(|child| self.exit(child, ExitStatus::Signal(9)));
+                    if let Some(dropped) = self.everybody().into_iter().find(is_it) {
+                        self.exit(dropped, ExitStatus::Signal(9));
+                    }
                 }
                 Output::Event(_) | Output::Notice(_) => {}
             }
@@ -262,25 +251,25 @@ impl World {
     }
 
     fn installed(&mut self, node: NodeId, roster: &Arc<Roster>) {
-        if self.rosters.entry((roster.job, roster.version)).or_insert_with(|| roster.clone())
+        if self.rosters.entry((roster.job, roster.version.0)).or_insert_with(|| roster.clone())
             != roster
         {
-            self.violation.get_or_insert(format!("roster {} exists twice", roster.version));
+            self.violation.get_or_insert(format!("roster {} exists twice", roster.version.0));
         }
         let process = &mut self.processes[node.0 as usize];
         process.trainer.regroup(roster, node, &self.data);
-        if matches!(process.claim, Claim::Launcher { .. })
+        if matches!(process.seat, Seat::Launcher { .. })
             && !std::mem::replace(&mut process.has_children, true)
         {
             for rank in roster.member(node).map(Member::ranks).unwrap_or_default() {
-                self.spawn(Claim::Child { rank }, None, Some(node));
+                self.spawn(child(rank), Some(node));
             }
         }
     }
 
     fn send(&mut self, from: NodeId, to: NodeId, message: Message) {
         let unlucky = self.dice.below(100) < self.faults.loss_percent;
-        let Some(last_was_lost) = self.at(from).lines.get_mut(&to) else {
+        let Some(last_was_lost) = self.at(from).connections.get_mut(&to) else {
             if self.at(from).membership.contact_of(to).is_some() {
                 self.after_delay(from, Happening::Connected(to));
             }
@@ -304,17 +293,17 @@ impl World {
     fn exit(&mut self, node: NodeId, status: ExitStatus) {
         let process = self.at(node);
         process.is_alive = false;
-        let (claim, launcher) = (process.claim, process.host);
-        let Claim::Child { rank } = claim else { return };
+        let (seat, launcher) = (process.seat, process.host);
+        let Seat::Child { rank, .. } = seat else { return };
         if self.at(launcher).is_alive {
             let restarts = self.restarts_ranks && status != ExitStatus::Code(0);
-            self.at(launcher).membership.rank_exited(
+            self.at(launcher).membership.handle_rank_exit(
                 rank,
                 Exit { pid: node.0 as u32, status, last_lines: Vec::new() },
                 restarts,
             );
             if restarts {
-                self.spawn(claim, None, Some(launcher));
+                self.spawn(seat, Some(launcher));
             }
             // A frozen launcher acts on it when it next runs.
             if self.processes[launcher.0 as usize].frozen_until <= self.now {
@@ -329,11 +318,11 @@ impl World {
 
     /// Ends all of a host's processes. If its kernel lives on, their lifelines tell of that.
     pub fn crash_host(&mut self, host: NodeId, kernel_lives: bool) {
-        self.processes
-            .iter_mut()
-            .filter(|process| process.host == host)
-            .for_each(|process| process.is_alive = false);
-        for peer in self.at(host).lines.keys().copied().filter(|_| kernel_lives).collect::<Vec<_>>()
+        for process in self.processes.iter_mut().filter(|process| process.host == host) {
+            process.is_alive = false;
+        }
+        for peer in
+            self.at(host).connections.keys().copied().filter(|_| kernel_lives).collect::<Vec<_>>()
         {
             self.schedule(GONE_AFTER, peer, Happening::Gone(host));
         }
@@ -345,7 +334,9 @@ impl World {
 
     /// Cuts `hosts` off from the rest, but not from each other.
     pub fn partition(&mut self, hosts: &[NodeId], duration: Duration) {
-        hosts.iter().for_each(|&host| self.at(host).cut_off_until = self.now + duration);
+        for &host in hosts {
+            self.at(host).cut_off_until = self.now + duration;
+        }
     }
 
     pub fn resign(&mut self, node: NodeId) {
@@ -375,18 +366,18 @@ impl World {
             .collect()
     }
 
-    pub fn claim(&self, node: NodeId) -> Claim {
-        self.processes[node.0 as usize].claim
+    pub fn seat(&self, node: NodeId) -> Seat {
+        self.processes[node.0 as usize].seat
     }
 
     pub fn launcher(&self, number: usize) -> NodeId {
         self.latest(
-            |claim| matches!(claim, Claim::Launcher { node_rank, .. } if node_rank == Some(number)),
+            |seat| matches!(seat, Seat::Launcher { node_rank, .. } if node_rank == Some(number)),
         )
     }
 
     pub fn rank(&self, rank: usize) -> NodeId {
-        self.latest(|claim| claim == Claim::Child { rank })
+        self.latest(|seat| seat == child(rank))
     }
 
     /// The live ranks that are in the latest epoch.
@@ -396,7 +387,7 @@ impl World {
             process.is_alive && latest.is_some() && process.trainer.epoch() == latest
         });
         let ranks = working.filter_map(|process| {
-            if let Claim::Child { rank } | Claim::Rank { rank } = process.claim {
+            if let Seat::Child { rank, .. } | Seat::Rank { rank, .. } = process.seat {
                 Some(rank)
             } else {
                 None
@@ -413,8 +404,8 @@ impl World {
         self.processes.iter().filter_map(|process| process.failure.clone()).collect()
     }
 
-    fn latest(&self, matches: impl Fn(Claim) -> bool) -> NodeId {
-        NodeId(self.processes.iter().rposition(|process| matches(process.claim)).unwrap() as u64)
+    fn latest(&self, matches: impl Fn(Seat) -> bool) -> NodeId {
+        NodeId(self.processes.iter().rposition(|process| matches(process.seat)).unwrap() as u64)
     }
 
     fn at(&mut self, node: NodeId) -> &mut Process {

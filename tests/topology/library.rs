@@ -43,6 +43,9 @@ fn probe() {
         _ => unreachable!(),
     };
     assert_eq!(told.map(|cpus| CpuSet::from_iter(cpus.iter().copied())), [before, now]);
+    let text = |error: noderun::Error| error.to_string();
+    let from_node = noderun::local(1, |node| node.device()).map_err(text);
+    assert_eq!(from_node, placement::device().map(|device| vec![device]).map_err(text));
     let device = placement::device().map(|device| {
         let kind = if device.kind == DeviceKind::Gpu { "GPU" } else { "XPU" };
         format!("{kind} {} is ordinal {}, near {:?}", device.id, device.ordinal, device.cpus)

@@ -1,19 +1,8 @@
-//! Who a node is, and how to reach it.
+//! How to reach a node.
 
-use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
-
-/// One process's random name. A restarted process is another node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct NodeId(pub u64);
-
-impl fmt::Display for NodeId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:016x}", self.0)
-    }
-}
 
 /// Where a node listens.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

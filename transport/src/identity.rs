@@ -18,6 +18,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::version::TLS13;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
+use crate::secret::random_bytes;
 use crate::{NodeId, Secret};
 
 /// The application protocols, which tell a listener what a connection is for.
@@ -98,12 +99,6 @@ impl Identity {
 /// The name to dial: one node's, or with `None` the name that every member answers to.
 pub(crate) fn server_name(node: Option<NodeId>) -> String {
     node.map_or_else(|| "member.noderun".into(), |id| format!("n{id}.noderun"))
-}
-
-pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel supplies random bytes");
-    bytes
 }
 
 /// An unpredictable number, for ids.

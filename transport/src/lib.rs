@@ -1,8 +1,11 @@
 //! Authenticated bytes between the members of a job. Internal to noderun; it promises no stability.
 //!
-//! There are two planes. [`control`] carries small framed messages over QUIC and routes them to
-//! any member. A [`Mesh`] carries raw bytes between the members of one group, over the best
-//! [`Link`] that its [`Fabric`] can open. Neither knows of actors or numbers.
+//! A node derives its [`Identity`] from the job's [`Secret`], and tells the other members in a
+//! [`Contact`] where it listens. It then has two planes, which know nothing of actors or numbers:
+//!
+//! - Its [`ControlPlane`](control::ControlPlane) routes small framed messages to any member.
+//! - Its [`Fabric`] opens [`Link`]s, which are raw byte streams, and arranges them over the control
+//!   plane. A [`Mesh`] holds the links of one group.
 
 #[cfg(not(target_os = "linux"))]
 compile_error!("noderun runs on Linux only. On Windows use WSL2; elsewhere, a Linux container.");
@@ -29,6 +32,8 @@ mod fabric;
 #[cfg(target_os = "linux")]
 mod identity;
 #[cfg(target_os = "linux")]
+mod ids;
+#[cfg(target_os = "linux")]
 pub mod link;
 #[cfg(target_os = "linux")]
 mod mesh;
@@ -38,11 +43,12 @@ mod secret;
 #[cfg(target_os = "linux")]
 pub use {
     bytes::Bytes,
-    contact::{Contact, NodeId},
+    contact::Contact,
     endpoint::DialError,
     fabric::{Fabric, FabricConfig, LinkReport, Transport},
     identity::{Identity, random_u64},
-    link::{Link, LinkKind},
-    mesh::{Links, Mesh, MeshId},
+    ids::{MeshId, NodeId},
+    link::{Link, LinkKind, Links},
+    mesh::Mesh,
     secret::{Secret, SecretError},
 };

@@ -5,26 +5,9 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 use crate::fabric::Inbox;
 use crate::link::{LinkKey, Sleep};
-use crate::{Contact, Fabric, Link, LinkKind, NodeId};
-
-/// Names a group within a job. Links of different meshes never mix, and never block each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct MeshId {
-    /// The membership that the group belongs to.
-    pub epoch: u64,
-    /// The group within that epoch.
-    pub group: u64,
-}
-
-/// Links by the peer's position in a group: all that the executor of a collective needs.
-pub trait Links {
-    /// The link to `peer`, or `None` while it is being opened.
-    fn link(&mut self, peer: usize) -> io::Result<Option<&mut dyn Link>>;
-}
+use crate::{Contact, Fabric, Link, LinkKind, Links, MeshId, NodeId};
 
 enum Slot {
     Unused,

@@ -42,7 +42,7 @@ pub enum SecretError {
 impl Secret {
     /// A fresh secret.
     pub fn generate() -> Self {
-        Self { bytes: crate::identity::random_bytes(), origin: "this job's launcher".into() }
+        Self { bytes: random_bytes(), origin: "this job's launcher".into() }
     }
 
     /// Reads 64 hex digits. `origin` names their source in error messages.
@@ -125,6 +125,12 @@ impl Secret {
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.bytes
     }
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the kernel supplies random bytes");
+    bytes
 }
 
 impl fmt::Debug for Secret {

@@ -24,7 +24,9 @@ impl Histogram {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        self.counts.iter_mut().zip(&other.counts).for_each(|(ours, theirs)| *ours += theirs);
+        for (ours, theirs) in self.counts.iter_mut().zip(&other.counts) {
+            *ours += theirs;
+        }
     }
 
     pub fn count(&self) -> u64 {

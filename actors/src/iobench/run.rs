@@ -120,7 +120,9 @@ impl Trial<'_> {
         };
         let workers = lanes.chunks(self.setting.io_parallel as usize);
         let mut latencies = Histogram::default();
-        lanes.iter().for_each(|lane| latencies.merge(&lane.tally.latencies));
+        for lane in lanes {
+            latencies.merge(&lane.tally.latencies);
+        }
         Run {
             direction: self.pass.direction(),
             setting: self.setting.clone(),

@@ -29,14 +29,15 @@ pub struct News {
 
 /// Dropping it stops the sweep, without waiting for it.
 pub struct Running {
-    shared: Arc<Shared>,
+    progress: Arc<Progress>,
     stall_timeout: Duration,
     /// The pulse as last seen, and since when it has been so.
     pulse: (u64, Instant),
 }
 
+/// What the sweep's threads write, and the actor reads.
 #[derive(Default)]
-struct Shared {
+struct Progress {
     control: Control,
     findings: Mutex<Vec<Finding>>,
     end: Mutex<Option<Result<(), SweepError>>>,
@@ -48,15 +49,15 @@ impl Running {
         plan: Plan,
         checked: impl FnOnce(Result<Report, SweepError>) + Send + 'static,
     ) -> Result<Self, SweepError> {
-        let shared = Arc::<Shared>::default();
+        let progress = Arc::<Progress>::default();
         let running = Self {
-            shared: Arc::clone(&shared),
+            progress: Arc::clone(&progress),
             stall_timeout: plan.stall_timeout,
             pulse: (0, Instant::now()),
         };
         let work = move || {
-            let end = catch_unwind(AssertUnwindSafe(|| shared.sweep(&plan, checked)));
-            shared.conclude(
+            let end = catch_unwind(AssertUnwindSafe(|| progress.sweep(&plan, checked)));
+            progress.conclude(
                 end.unwrap_or_else(|_| Err(SweepError::Failed("the sweep panicked".to_owned()))),
             );
         };
@@ -68,23 +69,23 @@ impl Running {
 
     /// Whether it is still at work.
     pub fn is_busy(&self) -> bool {
-        self.shared.end.lock().is_none()
+        self.progress.end.lock().is_none()
     }
 
     /// The findings after the first `known`. Asking also notices a drive that has fallen silent.
     pub fn news(&mut self, known: usize, now: Instant) -> News {
-        let pulse = self.shared.control.pulse.load(Relaxed);
+        let pulse = self.progress.control.pulse.load(Relaxed);
         if pulse != self.pulse.0 {
             self.pulse = (pulse, now);
         } else if now.saturating_duration_since(self.pulse.1) > self.stall_timeout {
-            self.shared.conclude(Err(SweepError::Failed(format!(
+            self.progress.conclude(Err(SweepError::Failed(format!(
                 "the drive has completed no request for {}; see the kernel's log on that host",
                 show_duration(self.stall_timeout)
             ))));
         }
         // Read first: once there is an end, no finding that belongs before it can be missed.
-        let end = self.shared.end.lock().clone();
-        let all = self.shared.findings.lock();
+        let end = self.progress.end.lock().clone();
+        let all = self.progress.findings.lock();
         let new = all.get(known..).unwrap_or_default();
         let findings = new.iter().take(MAX_FINDINGS_PER_REPLY).cloned().collect();
         News { findings, end: end.filter(|_| new.len() <= MAX_FINDINGS_PER_REPLY) }
@@ -93,11 +94,11 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.shared.control.stop.store(true, Relaxed);
+        self.progress.control.stop.store(true, Relaxed);
     }
 }
 
-impl Shared {
+impl Progress {
     fn sweep(
         &self,
         plan: &Plan,
@@ -139,7 +140,7 @@ mod tests {
     /// One with no thread behind it, which looks just like one whose drive hangs.
     fn silent(since: Instant) -> Running {
         Running {
-            shared: Arc::default(),
+            progress: Arc::default(),
             stall_timeout: Duration::from_secs(60),
             pulse: (0, since),
         }
@@ -151,20 +152,20 @@ mod tests {
         let at = |seconds| start + Duration::from_secs(seconds);
         let mut running = silent(start);
         assert!(running.news(0, at(59)).end.is_none());
-        running.shared.control.pulse.fetch_add(1, Relaxed);
+        running.progress.control.pulse.fetch_add(1, Relaxed);
         assert!(running.news(0, at(500)).end.is_none());
         assert!(running.news(0, at(559)).end.is_none());
         let error = running.news(0, at(561)).end.unwrap().unwrap_err();
         assert!(error.to_string().contains("no request for 60 s"), "{error}");
-        assert!(!running.is_busy() && running.shared.control.stop.load(Relaxed));
+        assert!(!running.is_busy() && running.progress.control.stop.load(Relaxed));
     }
 
     #[test]
     fn the_end_waits_for_the_last_finding() {
         let now = Instant::now();
         let mut running = silent(now);
-        *running.shared.findings.lock() = vec![Finding::Repeat { run: 0, gib_per_s: 1.0 }; 1500];
-        running.shared.conclude(Ok(()));
+        *running.progress.findings.lock() = vec![Finding::Repeat { run: 0, gib_per_s: 1.0 }; 1500];
+        running.progress.conclude(Ok(()));
         let shape = |news: News| (news.findings.len(), news.end.is_some());
         assert_eq!(shape(running.news(0, now)), (1024, false));
         assert_eq!(shape(running.news(1024, now)), (476, true));

@@ -1,4 +1,4 @@
-//! What a launcher does for its ranks: it passes their applications up and rosters down, and
+//! What a launcher does for its ranks: it passes their join requests up and rosters down, and
 //! reports their exits.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -8,9 +8,9 @@ use std::time::Duration;
 use noderun_transport::NodeId;
 
 use super::joining::duplicate;
-use super::message::{Claim, JoinRequest, Message, Outsiders, Report};
+use super::message::{FailureReport, JoinRequest, Message, Outsiders};
 use super::{Event, Membership, Output, lost};
-use crate::{Exit, Failure, Loss, Member, Roster};
+use crate::{Exit, Failure, Loss, Member, Roster, Seat};
 
 /// A rank that fails leaves the job in good order on its way out. Its launcher keeps that to
 /// itself for this long, so that the exit status, and not the departure, is the first cause.
@@ -40,22 +40,22 @@ impl Children {
 }
 
 impl Membership {
-    /// One of this launcher's ranks has ended. If it `restarts`, a new process will apply.
-    pub fn rank_exited(&mut self, rank: usize, exit: Exit, restarts: bool) {
+    /// One of this launcher's ranks has ended. If it `restarts`, a new process will ask to join.
+    pub fn handle_rank_exit(&mut self, rank: usize, exit: Exit, restarts: bool) {
         // It may be in a roster that is on its way here.
-        let applicant = self.children.outsiders.joining.remove(&rank).map(|child| child.id);
-        self.children.stillborn.extend(applicant.map(|id| (rank, (id, exit.clone()))));
+        let joining = self.children.outsiders.joining.remove(&rank).map(|child| child.id);
+        self.children.stillborn.extend(joining.map(|id| (rank, (id, exit.clone()))));
         if !restarts {
             self.children.outsiders.retired.insert(rank, exit.status.as_shell_reports());
         }
         let member = self.child(rank).map(|member| member.id);
         self.note_exit(
             rank,
-            member.filter(|id| applicant.is_none() || !self.children.ended.contains(id)),
+            member.filter(|id| joining.is_none() || !self.children.ended.contains(id)),
             exit,
         );
         self.has_news = true;
-        self.reconsider();
+        self.step();
     }
 
     fn note_exit(&mut self, rank: usize, member: Option<NodeId>, exit: Exit) {
@@ -67,7 +67,7 @@ impl Membership {
             self.note_done(member);
         } else if member.is_some() || !self.is_elastic() {
             let failure = Failure::Exited { rank, host: self.me.host.clone(), exit };
-            self.add_report(Report { culprits: member.into_iter().collect(), failure });
+            self.add_report(FailureReport { culprits: member.into_iter().collect(), failure });
         }
     }
 
@@ -76,10 +76,10 @@ impl Membership {
             .find(|member| member.rank() == Some(rank) && member.launcher() == Some(self.me.id))
     }
 
-    pub(super) fn hear_child(&mut self, child: JoinRequest) -> Message {
+    pub(super) fn handle_child_request(&mut self, child: JoinRequest) -> Message {
         let own = self.member(self.me.id).filter(|me| me.rank().is_none()).map(Member::ranks);
-        let rank = match child.claim {
-            Claim::Child { rank } if own.is_some_and(|ranks| ranks.contains(&rank)) => rank,
+        let rank = match child.seat {
+            Seat::Child { rank, .. } if own.is_some_and(|ranks| ranks.contains(&rank)) => rank,
             _ => {
                 return Message::Refuse(
                     "this launcher does not run that rank; leave RANK as it was set".into(),
@@ -118,7 +118,7 @@ impl Membership {
         self.children.leaving.entry(child).or_insert(self.liveness.now());
     }
 
-    pub(super) fn review_children(&mut self) {
+    pub(super) fn step_children(&mut self) {
         let now = self.liveness.now();
         let overdue =
             self.children.leaving.iter().filter(|&(_, &since)| now - since > EXIT_TIMEOUT);
@@ -128,7 +128,7 @@ impl Membership {
         let mine = self.members().filter(|member| member.launcher() == Some(self.me.id));
         let working =
             mine.filter(|child| !self.has_left(child) && !self.children.is_leaving(child.id));
-        let losses: Vec<Report> = working
+        let losses: Vec<FailureReport> = working
             .filter_map(|child| Some(lost(child, self.liveness.suspicion(child.id)?)))
             .collect();
         let vanished_before = std::mem::take(&mut self.children.vanished);

@@ -1,4 +1,4 @@
-//! What the coordinator does: it screens applicants, weighs reports, and proposes rosters.
+//! What the coordinator does: it screens join requests, weighs reports, and proposes rosters.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,25 +6,26 @@ use std::time::Duration;
 use noderun_transport::NodeId;
 
 use super::joining::duplicate;
-use super::message::{Claim, JobConfig, JoinRequest, Message, Outsiders, Report};
+use super::message::{FailureReport, JobConfig, JoinRequest, Message, Outsiders};
 use super::paxos::Proposer;
-use super::seating::{Draft, ranks_missing};
+use super::rank_assignment::{Draft, ranks_missing};
 use super::{BEAT, Membership, Output, lost};
+use crate::roster::Place;
 use crate::units::show_duration;
-use crate::{Failure, Member, Roster, show_ranks};
+use crate::{Failure, Member, Roster, Seat, show_ranks};
 
 /// The first "still waiting" comes after this long, and each later one after twice as long.
 const FIRST_NOTICE: Duration = Duration::from_secs(5);
 
-/// The coordinator's papers. Any voter keeps them, since it may be next.
+/// What a coordinator knows beyond the roster. Every voter keeps this, since it may be next.
 #[derive(Default)]
-pub(super) struct Office {
+pub(super) struct Coordination {
     pub founder: Option<(u64, u64)>,
     /// Launchers, servers and direct ranks that wait for a place.
-    applicants: BTreeMap<NodeId, (JoinRequest, Arrival)>,
+    requests: BTreeMap<NodeId, (JoinRequest, Arrival)>,
     arrivals: u64,
-    /// A scheduler has no terms of its own, and keeps those on which it founded the job.
-    adopted_terms: Option<JobConfig>,
+    /// A scheduler has no job config of its own, and keeps the config with which it founded the job.
+    adopted_config: Option<JobConfig>,
     /// Each launcher's latest word on its ranks that are not members.
     outsiders: BTreeMap<NodeId, Outsiders>,
     /// The first rank that was heard to have failed for good, and its exit status.
@@ -37,7 +38,7 @@ pub(super) struct Office {
     notices: u32,
 }
 
-/// When an applicant was first heard.
+/// When a join request first came.
 #[derive(Clone, Copy)]
 struct Arrival {
     time: Duration,
@@ -45,31 +46,31 @@ struct Arrival {
     turn: u64,
 }
 
-impl Office {
+impl Coordination {
     pub fn new(founder: Option<(u64, u64)>) -> Self {
         Self { founder, ..Self::default() }
     }
 
-    pub fn applicants(&self) -> impl Iterator<Item = NodeId> {
-        self.applicants.keys().copied()
+    pub fn requests(&self) -> impl Iterator<Item = NodeId> {
+        self.requests.keys().copied()
     }
 
-    /// An applicant's own, or the one that it would get now.
+    /// When the request of `id` first came, or else now.
     fn arrival(&self, id: NodeId, now: Duration) -> Arrival {
         let next = Arrival { time: now, turn: self.arrivals };
-        self.applicants.get(&id).map_or(next, |&(_, arrival)| arrival)
+        self.requests.get(&id).map_or(next, |&(_, arrival)| arrival)
     }
 
-    /// Of the applicants that have terms, the one that has waited longest.
+    /// The oldest request that has a job config.
     fn senior(&self) -> Option<&JoinRequest> {
-        let with_terms =
-            self.applicants.values().filter(|(applicant, _)| applicant.terms.is_some());
-        with_terms.min_by_key(|(_, arrival)| arrival.turn).map(|(applicant, _)| applicant)
+        let with_config =
+            self.requests.values().filter(|(request, _)| request.job_config.is_some());
+        with_config.min_by_key(|(_, arrival)| arrival.turn).map(|(request, _)| request)
     }
 
-    /// Until the job is founded, they go with the applicant that brought them.
-    fn terms(&self) -> Option<&JobConfig> {
-        self.adopted_terms.as_ref().or_else(|| self.senior()?.terms.as_ref())
+    /// Until the job is founded, the config goes away with the request that brought it.
+    fn job_config(&self) -> Option<&JobConfig> {
+        self.adopted_config.as_ref().or_else(|| self.senior()?.job_config.as_ref())
     }
 
     /// Returns whether that is news.
@@ -78,9 +79,9 @@ impl Office {
         std::mem::replace(known, outsiders) != *known
     }
 
-    pub fn begin_epoch(&mut self, roster: &Roster) {
-        self.adopted_terms = self.terms().cloned();
-        self.applicants.retain(|&id, _| roster.member(id).is_none());
+    pub fn begin_roster(&mut self, roster: &Roster) {
+        self.adopted_config = self.job_config().cloned();
+        self.requests.retain(|&id, _| roster.member(id).is_none());
         self.outsiders.retain(|&id, _| roster.member(id).is_some());
         (self.founder, self.proposer, self.missing) = (None, None, None);
         (self.waiting_since, self.notices) = (None, 0);
@@ -94,42 +95,42 @@ impl Office {
 }
 
 impl Membership {
-    pub(super) fn terms(&self) -> Option<&JobConfig> {
-        self.me.terms.as_ref().or_else(|| self.office.terms())
+    pub(super) fn job_config(&self) -> Option<&JobConfig> {
+        self.me.job_config.as_ref().or_else(|| self.coordination.job_config())
     }
 
-    /// What applicants are waiting for.
+    /// What joining nodes are waiting for.
     pub(super) fn missing(&self) -> Option<String> {
-        let decides = self.is_coordinator() || self.office.founder.is_some();
-        if decides { self.office.missing.clone() } else { self.told.1.clone() }
+        let decides = self.is_coordinator() || self.coordination.founder.is_some();
+        if decides { self.coordination.missing.clone() } else { self.told.1.clone() }
     }
 
-    pub(super) fn hear_application(&mut self, applicant: JoinRequest) {
-        let id = applicant.id;
+    pub(super) fn handle_join_request(&mut self, request: JoinRequest) {
+        let id = request.id;
         let answer = match &self.roster {
             Some(roster) if roster.member(id).is_some() => Message::Roster(roster.clone()),
-            _ if matches!(applicant.claim, Claim::Child { .. }) => self.hear_child(applicant),
+            _ if matches!(request.seat, Seat::Child { .. }) => self.handle_child_request(request),
             Some(roster) if !self.is_coordinator() => {
                 let Some(coordinator) = self.coordinator().and_then(|id| roster.member(id)) else {
                     return;
                 };
                 Message::Redirect(coordinator.id, coordinator.contact.clone())
             }
-            None if self.office.founder.is_none() => return,
+            None if self.coordination.founder.is_none() => return,
             _ if self.is_elastic() && self.is_closing() => Message::Over,
-            _ => match self.objection(&applicant) {
+            _ => match self.objection(&request) {
                 Some(reason) => {
-                    self.office.applicants.remove(&id);
+                    self.coordination.requests.remove(&id);
                     self.outputs.push(Output::Notice(format!(
                         "refused process {} on {}: {reason}",
-                        applicant.pid, applicant.host
+                        request.pid, request.host
                     )));
                     Message::Refuse(reason)
                 }
                 None => {
-                    let arrival = self.office.arrival(id, self.liveness.now());
-                    self.office.applicants.entry(id).or_insert((applicant, arrival));
-                    self.office.arrivals += 1;
+                    let arrival = self.coordination.arrival(id, self.liveness.now());
+                    self.coordination.requests.entry(id).or_insert((request, arrival));
+                    self.coordination.arrivals += 1;
                     Message::Wait(self.missing())
                 }
             },
@@ -137,34 +138,32 @@ impl Membership {
         self.send(id, answer);
     }
 
-    fn objection(&self, applicant: &JoinRequest) -> Option<String> {
-        let fault = match (&applicant.terms, applicant.claim) {
-            (Some(theirs), claim) => theirs.fault(claim),
-            (None, Claim::Server { .. }) => None,
+    fn objection(&self, request: &JoinRequest) -> Option<String> {
+        let fault = match (&request.job_config, request.seat) {
+            (Some(theirs), seat) => theirs.fault(seat),
+            (None, Seat::Server { .. }) => None,
             (None, _) => Some("it did not say what job it expects".into()),
         };
-        if let Some(reason) = fault.or_else(|| self.me.link_config.conflict(applicant.link_config))
-        {
+        if let Some(reason) = fault.or_else(|| self.me.link_config.conflict(request.link_config)) {
             return Some(reason);
         }
         // A restarted node may find its old self still listed. Only a sign of life from that one,
-        // clearly after the newcomer first applied, counts against the newcomer.
-        let since = self.office.arrival(applicant.id, self.liveness.now()).time;
+        // clearly after the newcomer first asked, counts against the newcomer.
+        let since = self.coordination.arrival(request.id, self.liveness.now()).time;
         let is_alive = |id| id == self.me.id || self.liveness.heard_since(id, since + BEAT);
-        let are_terms_settled = self.me.terms.is_some()
+        let is_config_settled = self.me.job_config.is_some()
             || self.roster.is_some()
-            || self.office.senior().is_some_and(|senior| is_alive(senior.id));
-        if let Some(reason) = self.conflict_with(applicant).filter(|_| are_terms_settled) {
+            || self.coordination.senior().is_some_and(|senior| is_alive(senior.id));
+        if let Some(reason) = self.conflict_with(request).filter(|_| is_config_settled) {
             return Some(reason);
         }
-        let rivals = self.rivals(applicant).map(|rival| (rival.id, &rival.host, rival.pid));
-        let incumbents =
-            self.members().filter(|member| Claim::of(member).clashes_with(applicant.claim));
+        let rivals = self.rivals(request).map(|rival| (rival.id, &rival.host, rival.pid));
+        let incumbents = self.members().filter(|member| Some(member.place()) == request.place());
         let mut holders =
             rivals.chain(incumbents.map(|member| (member.id, &member.host, member.pid))).peekable();
         let is_contested = holders.peek().is_some();
         if let Some((_, host, pid)) = holders.find(|&(id, ..)| is_alive(id)) {
-            return Some(duplicate(applicant, host, pid));
+            return Some(duplicate(request, host, pid));
         }
         let is_full = self.roster.is_some() && !self.is_elastic() && !is_contested;
         is_full.then(|| {
@@ -172,64 +171,66 @@ impl Membership {
         })
     }
 
-    fn conflict_with(&self, applicant: &JoinRequest) -> Option<String> {
-        self.terms()?.conflict(applicant.terms.as_ref()?, self.roster.is_some())
+    fn conflict_with(&self, request: &JoinRequest) -> Option<String> {
+        self.job_config()?.conflict(request.job_config.as_ref()?, self.roster.is_some())
     }
 
-    /// Those that asked for the same place earlier, this node included.
-    fn rivals<'a>(&'a self, applicant: &'a JoinRequest) -> impl Iterator<Item = &'a JoinRequest> {
-        let turn = |id| self.office.arrival(id, self.liveness.now()).turn;
-        let waiting = self.office.applicants.values().map(|(rival, _)| rival);
-        let clashes = |rival: &&JoinRequest| rival.claim.clashes_with(applicant.claim);
+    /// The requests that asked for the same place earlier, this node included.
+    fn rivals<'a>(&'a self, request: &'a JoinRequest) -> impl Iterator<Item = &'a JoinRequest> {
+        let turn = |id| self.coordination.arrival(id, self.liveness.now()).turn;
+        let waiting = self.coordination.requests.values().map(|(rival, _)| rival);
+        let clashes =
+            |rival: &&JoinRequest| rival.place().is_some() && rival.place() == request.place();
         waiting
             .filter(clashes)
-            .filter(move |rival| turn(rival.id) < turn(applicant.id))
+            .filter(move |rival| turn(rival.id) < turn(request.id))
             .chain(Some(&self.me).filter(clashes))
     }
 
-    pub(super) fn screen_applicants(&mut self) {
-        self.office.applicants.retain(|&id, _| self.liveness.suspicion(id).is_none());
+    pub(super) fn screen_requests(&mut self) {
+        self.coordination.requests.retain(|&id, _| self.liveness.suspicion(id).is_none());
     }
 
-    /// The applicants whose terms fit, and whose place nobody else has asked for. A contest ends
-    /// when the earlier one is heard again, or found dead.
-    pub(super) fn eligible_applicants(&self) -> impl Iterator<Item = &JoinRequest> {
-        let mut claims = BTreeMap::<Claim, usize>::new();
-        let waiting = || self.office.applicants.values().map(|(applicant, _)| applicant);
-        for place in waiting().chain([&self.me]).filter_map(|applicant| applicant.claim.place()) {
+    /// The requests whose job config fits, and whose place nobody else has asked for. A contest
+    /// ends when the earlier node is heard again, or found dead.
+    pub(super) fn eligible_requests(&self) -> impl Iterator<Item = &JoinRequest> {
+        let mut claims = BTreeMap::<Place, usize>::new();
+        let waiting = || self.coordination.requests.values().map(|(request, _)| request);
+        for place in waiting().chain([&self.me]).filter_map(JoinRequest::place) {
             *claims.entry(place).or_default() += 1;
         }
-        waiting().filter(move |applicant| {
-            applicant.claim.place().is_none_or(|place| claims[&place] == 1)
-                && self.conflict_with(applicant).is_none()
+        waiting().filter(move |request| {
+            request.place().is_none_or(|place| claims[&place] == 1)
+                && self.conflict_with(request).is_none()
         })
     }
 
     pub(super) fn coordinate(&mut self) {
         if !self.is_coordinator() || self.is_over() {
-            self.office.applicants.clear();
-            self.office.proposer = None;
+            self.coordination.requests.clear();
+            self.coordination.proposer = None;
             return;
         }
-        self.screen_applicants();
+        self.screen_requests();
         let fatal = self.trouble().find(|report| self.is_fatal(report));
         if let Some(report) = fatal {
             return self.end(report, true);
         }
-        self.review_shortage();
+        self.step_shortage();
         // A roster that was accepted may have been chosen, by a coordinator that died before it
         // told anybody.
         let wanted =
             self.draft().is_some_and(|draft| draft.differs()) || self.acceptor.has_accepted();
-        if wanted && self.office.proposer.is_none() && !self.is_over() {
-            self.office.last_round += 1;
-            self.office.proposer = Some(Proposer::new((self.office.last_round, self.me.id)));
-            self.canvass();
+        if wanted && self.coordination.proposer.is_none() && !self.is_over() {
+            self.coordination.last_round += 1;
+            self.coordination.proposer =
+                Some(Proposer::new((self.coordination.last_round, self.me.id)));
+            self.send_vote_requests();
         }
     }
 
     /// What has been reported, then who has fallen silent.
-    fn trouble(&self) -> impl Iterator<Item = Report> {
+    fn trouble(&self) -> impl Iterator<Item = FailureReport> {
         let direct =
             self.members().filter(|member| member.launcher().is_none() && !self.has_left(member));
         let silent =
@@ -238,14 +239,17 @@ impl Membership {
     }
 
     fn outsiders_of(&self, launcher: &Member) -> Option<&Outsiders> {
-        match launcher.id == self.me.id {
-            true => Some(&self.children.outsiders),
-            false => self.office.outsiders.get(&launcher.id),
+        if launcher.id == self.me.id {
+            return Some(&self.children.outsiders);
         }
+        self.coordination.outsiders.get(&launcher.id)
     }
 
-    /// The children that wait to join, and the ranks that have neither applied nor ended for good.
-    fn roll_call<'a>(&'a self, roster: &Roster) -> (Vec<(NodeId, &'a JoinRequest)>, Vec<usize>) {
+    /// The children that wait to join, and the ranks that have neither asked nor ended for good.
+    fn waiting_children<'a>(
+        &'a self,
+        roster: &Roster,
+    ) -> (Vec<(NodeId, &'a JoinRequest)>, Vec<usize>) {
         let (mut present, mut absent) = (Vec::new(), Vec::new());
         for launcher in roster.launchers() {
             let outsiders = self.outsiders_of(launcher);
@@ -268,20 +272,21 @@ impl Membership {
         let roster = self.roster.as_deref()?;
         let mut draft = Draft::new(roster);
         for report in self.trouble().filter(|report| !self.is_fatal(report)) {
-            report
-                .culprits
-                .iter()
-                .for_each(|&id| draft.remove(id, Some(report.failure.to_string())));
+            for &id in &report.culprits {
+                draft.remove(id, Some(report.failure.to_string()));
+            }
         }
         let finished = || roster.ranks().filter(|rank| self.has_left(rank));
         if self.is_elastic() && self.is_closing() {
             draft.close();
             if draft.differs() {
-                finished().for_each(|rank| draft.remove(rank.id, None));
+                for rank in finished() {
+                    draft.remove(rank.id, None);
+                }
             }
             return Some(draft);
         }
-        let (children, absent) = self.roll_call(draft.roster());
+        let (children, absent) = self.waiting_children(draft.roster());
         let is_running = draft.roster().ranks().any(|rank| !self.has_left(rank));
         let is_full_set =
             absent.is_empty() && (self.is_elastic() || children.len() == roster.world_size);
@@ -289,19 +294,25 @@ impl Membership {
             if is_running { self.is_elastic() } else { is_full_set && !children.is_empty() };
         if admits_children {
             // A strict job's program may join again, once all of its earlier ranks have left.
-            finished().for_each(|rank| draft.remove(rank.id, None));
-            children.into_iter().for_each(|(launcher, child)| draft.admit(child, Some(launcher)));
+            for rank in finished() {
+                draft.remove(rank.id, None);
+            }
+            for (launcher, child) in children {
+                draft.admit(child, Some(launcher));
+            }
         }
         if self.is_elastic() {
-            self.eligible_applicants().for_each(|applicant| draft.admit(applicant, None));
+            for request in self.eligible_requests() {
+                draft.admit(request, None);
+            }
         }
         Some(draft)
     }
 
     /// Ends a job that can never have the ranks it needs, and says what others are waiting for.
-    fn review_shortage(&mut self) {
+    fn step_shortage(&mut self) {
         let Some(roster) = self.roster.clone() else { return };
-        let (children, absent) = self.roll_call(&roster);
+        let (children, absent) = self.waiting_children(&roster);
         let joined = children.len();
         let is_gathering = joined > 0 && roster.ranks().all(|rank| self.has_left(rank));
         let retired = roster
@@ -312,7 +323,7 @@ impl Membership {
             retired.filter(|&(_, status)| is_gathering || status != 0).collect();
         // A rank that has come back with its host is no longer to blame.
         let mut failed = retired.iter().map(|(&rank, &status)| (rank, status));
-        self.office.first_failed = (self.office.first_failed)
+        self.coordination.first_failed = (self.coordination.first_failed)
             .filter(|(rank, _)| retired.contains_key(rank))
             .or_else(|| failed.find(|&(_, status)| status != 0));
         let seats: usize = roster.launchers().map(|launcher| launcher.ranks().len()).sum();
@@ -324,7 +335,7 @@ impl Membership {
         let least = roster.min_world_size.unwrap_or(roster.world_size);
         let is_short = left < least && (is_gathering || self.is_elastic() && !self.is_closing());
 
-        self.office.missing = match (is_short, is_gathering) {
+        self.coordination.missing = match (is_short, is_gathering) {
             (true, _) if self.is_elastic() => Some(format!(
                 "only {left} of the {least} ranks that --min-world-size asks for are left"
             )),
@@ -335,12 +346,12 @@ impl Membership {
             (false, true) if !absent.is_empty() => Some(ranks_missing(joined, absent)),
             _ => None,
         };
-        let Some(missing) = self.office.missing.clone() else {
-            (self.office.waiting_since, self.office.notices) = (None, 0);
+        let Some(missing) = self.coordination.missing.clone() else {
+            (self.coordination.waiting_since, self.coordination.notices) = (None, 0);
             return;
         };
-        let waited =
-            self.liveness.now() - *self.office.waiting_since.get_or_insert(self.liveness.now());
+        let waited = self.liveness.now()
+            - *self.coordination.waiting_since.get_or_insert(self.liveness.now());
         // A lost host may be started again; a rank that its launcher has given up on will not be.
         let may_return =
             self.is_elastic() && (roster.seats.is_empty() || seats < roster.world_size);
@@ -350,10 +361,10 @@ impl Membership {
                 .map(|report| report.failure.to_string())
                 .chain(roster.losses.clone());
             let message = causes.fold(missing, |message, cause| format!("{message}; {cause}"));
-            let status = self.office.first_failed.map_or(1, |(_, status)| status);
+            let status = self.coordination.first_failed.map_or(1, |(_, status)| status);
             let failure = Failure::Shortage { message, status };
-            self.end(Report::fatal(failure), true);
-        } else if self.office.notice_is_due(waited) {
+            self.end(FailureReport::fatal(failure), true);
+        } else if self.coordination.notice_is_due(waited) {
             self.outputs
                 .push(Output::Notice(format!("waiting for {}: {missing}", show_duration(waited))));
         }

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use noderun_transport::NodeId;
 
-use super::message::{Beat, Message, Report};
+use super::message::{Beat, FailureReport, Message};
 use super::{Membership, Phase, VERDICT_TIMEOUT, lost};
 use crate::units::show_duration;
-use crate::{Failure, Loss, Member};
+use crate::{Failure, Loss, Member, Version};
 
 impl Membership {
     /// Returns whether the beat brought anything new.
-    pub(super) fn hear_beat(&mut self, from: NodeId, beat: Beat) -> bool {
+    pub(super) fn handle_beat(&mut self, from: NodeId, beat: Beat) -> bool {
         if !self.is_current(from, beat.version) {
             return false;
         }
@@ -22,7 +22,7 @@ impl Membership {
             self.told = (beat.coordinator, beat.missing);
         }
         let mut changed =
-            self.note_done(beat.done) | self.office.note_outsiders(from, beat.outsiders);
+            self.note_done(beat.done) | self.coordination.note_outsiders(from, beat.outsiders);
         if self.is_coordinator() || self.is_my_child(from) {
             for report in beat.reports {
                 changed |= self.add_report(report);
@@ -31,10 +31,10 @@ impl Membership {
         changed
     }
 
-    /// Whether `from` is a member in this node's epoch. If not, whichever is behind catches up.
-    pub(super) fn is_current(&mut self, from: NodeId, version: u64) -> bool {
+    /// Whether `from` is a member, and has this node's roster. If not, whichever is behind catches up.
+    pub(super) fn is_current(&mut self, from: NodeId, version: Version) -> bool {
         match &self.roster {
-            None => self.apply_to(from, None),
+            None => self.send_join_request(from, None),
             Some(roster) if version < roster.version => {
                 self.send(from, Message::Roster(roster.clone()))
             }
@@ -46,26 +46,29 @@ impl Membership {
         false
     }
 
-    pub(super) fn greet_neighbours(&mut self) {
+    pub(super) fn send_heartbeats(&mut self) {
         let neighbours: Vec<NodeId> = self.liveness.watched().collect();
-        neighbours.into_iter().for_each(|node| self.greet(node));
+        for node in neighbours {
+            self.send_heartbeat(node);
+        }
     }
 
-    /// Says to `node` what this node's state calls for.
-    pub(super) fn greet(&mut self, node: NodeId) {
+    /// Sends a beat, or in its place the word that this node is leaving.
+    pub(super) fn send_heartbeat(&mut self, node: NodeId) {
         if self.is_over() || self.member(node).is_none() {
             return;
         }
-        let message = match self.is_waiting_to_leave() {
-            true => Message::Leave(self.done.clone()),
-            false => Message::Beat(self.beat_for(node)),
+        let message = if self.is_waiting_to_leave() {
+            Message::Leave(self.done.clone())
+        } else {
+            Message::Beat(self.beat_for(node))
         };
         self.send(node, message);
     }
 
     pub(super) fn beat_for(&self, node: NodeId) -> Beat {
         let mut beat = Beat {
-            version: self.roster.as_ref().map_or(0, |roster| roster.version),
+            version: self.roster.as_ref().map_or(Version(0), |roster| roster.version),
             done: self.done.clone(),
             coordinator: self.coordinator(),
             missing: self.missing(),
@@ -81,8 +84,8 @@ impl Membership {
     pub(super) fn update_watch(&mut self) {
         let upstream_before = self.upstream();
         let mut nodes: BTreeSet<NodeId> =
-            self.office.applicants().chain(self.children.joining()).collect();
-        nodes.extend(upstream_before.or(self.application.launcher()));
+            self.coordination.requests().chain(self.children.joining()).collect();
+        nodes.extend(upstream_before.or(self.joining.launcher()));
         let watch_all = self.is_coordinator() || self.doubted_voter().is_some();
         let is_neighbour = |member: &&Member| match member.launcher() {
             Some(launcher) => launcher == self.me.id && !self.children.is_leaving(member.id),
@@ -99,7 +102,9 @@ impl Membership {
         self.liveness.watch(nodes);
         self.has_news |= self.upstream() != self.last_upstream;
         self.last_upstream = self.upstream();
-        fresh.into_iter().for_each(|node| self.greet(node));
+        for node in fresh {
+            self.send_heartbeat(node);
+        }
     }
 
     /// The voter that should coordinate, if this node has lost it.
@@ -109,7 +114,7 @@ impl Membership {
     }
 
     /// Stops this node if it is on the wrong side of a failure.
-    pub(super) fn review_neighbours(&mut self) {
+    pub(super) fn step_neighbours(&mut self) {
         let Some(roster) = self.roster.clone().filter(|_| matches!(self.phase, Phase::Active))
         else {
             return;
@@ -145,7 +150,7 @@ impl Membership {
             let who = if who.is_empty() { "the coordinator".into() } else { who };
             let ranks = doubted.iter().flat_map(|voter| voter.ranks()).collect();
             let failure = Failure::Lost { who, ranks, how: Loss::Other(how) };
-            self.end(Report::fatal(failure), false);
+            self.end(FailureReport::fatal(failure), false);
         }
     }
 }

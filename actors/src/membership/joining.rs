@@ -1,28 +1,29 @@
-//! Before the first roster: applying to a job, or founding it.
+//! Before the first roster: asking to join a job, or founding it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use noderun_transport::{Contact, NodeId};
 
-use super::message::{Claim, JoinRequest, Message, Report};
-use super::seating::{self, Unfounded};
+use super::message::{FailureReport, JoinRequest, Message};
+use super::rank_assignment::{self, Unfounded};
 use super::{Membership, Output, lost, resigned};
 use crate::Failure;
+use crate::roster::Place;
 use crate::units::show_duration;
 
-/// Where this node has applied.
+/// Where this node has sent its join request.
 #[derive(Default)]
-pub(super) struct Application {
+pub(super) struct Joining {
     /// Each with where it listens, if this node was redirected there.
     sent_to: BTreeMap<NodeId, Option<Arc<Contact>>>,
-    /// For a child, the one node that it applies to.
+    /// For a child, the one node that it asks.
     launcher: Option<NodeId>,
     /// Why the rendezvous has not answered.
     unanswered: Option<String>,
 }
 
-impl Application {
+impl Joining {
     pub fn contact_of(&self, node: NodeId) -> Option<Arc<Contact>> {
         self.sent_to.get(&node)?.clone()
     }
@@ -34,33 +35,35 @@ impl Application {
 
 impl Membership {
     /// The rendezvous could not be reached, for this reason. It is tried again meanwhile.
-    pub fn unanswered(&mut self, reason: String) {
-        self.application.unanswered = Some(reason);
+    pub fn handle_unanswered(&mut self, reason: String) {
+        self.joining.unanswered = Some(reason);
     }
 
-    pub(super) fn apply_to(&mut self, node: NodeId, contact: Option<Arc<Contact>>) {
+    pub(super) fn send_join_request(&mut self, node: NodeId, contact: Option<Arc<Contact>>) {
         if self.is_child() {
-            self.application.launcher = Some(node);
+            self.joining.launcher = Some(node);
         }
-        let known = self.application.sent_to.entry(node).or_default();
+        let known = self.joining.sent_to.entry(node).or_default();
         *known = contact.or(known.take());
-        self.send(node, Message::Apply(self.me.clone()));
+        self.send(node, Message::Join(self.me.clone()));
     }
 
-    pub(super) fn repeat_application(&mut self) {
-        let sent_to = self.application.sent_to.keys().copied();
+    pub(super) fn resend_join_requests(&mut self) {
+        let sent_to = self.joining.sent_to.keys().copied();
         let nodes: Vec<NodeId> =
             sent_to.filter(|_| self.roster.is_none() && !self.is_over()).collect();
-        nodes.into_iter().for_each(|node| self.apply_to(node, None));
+        for node in nodes {
+            self.send_join_request(node, None);
+        }
     }
 
-    pub(super) fn hear_answer(&mut self, from: NodeId, answer: Message) {
+    pub(super) fn handle_join_answer(&mut self, from: NodeId, answer: Message) {
         match answer {
             Message::Wait(missing) => self.told = (Some(from), missing),
             Message::Redirect(to, contact)
-                if to != self.me.id && self.application.contact_of(to).is_none() =>
+                if to != self.me.id && self.joining.contact_of(to).is_none() =>
             {
-                self.apply_to(to, Some(contact));
+                self.send_join_request(to, Some(contact));
             }
             Message::Refuse(reason) => {
                 self.give_up(Failure::Setup(format!("the job refused this node: {reason}")))
@@ -69,14 +72,14 @@ impl Membership {
         }
     }
 
-    pub(super) fn reconsider_joining(&mut self) {
-        self.screen_applicants();
+    pub(super) fn step_joining(&mut self) {
+        self.screen_requests();
         self.try_to_found();
         if self.roster.is_some() {
             return;
         }
         if let Some(how) =
-            self.application.launcher.and_then(|launcher| self.liveness.suspicion(launcher))
+            self.joining.launcher.and_then(|launcher| self.liveness.suspicion(launcher))
         {
             let failure =
                 Failure::Lost { who: "this rank's launcher".into(), ranks: Vec::new(), how };
@@ -88,17 +91,17 @@ impl Membership {
             if is_supervised { self.settings.call_timeout() } else { self.settings.join_timeout() };
         let waited = self.liveness.now();
         if waited >= timeout {
-            let advice = match is_supervised {
-                true => "Check that every rank joins the job",
-                false => {
-                    "Check that all were started with the same --rendezvous and secret, and that no firewall blocks UDP on that port"
-                }
+            let advice = if is_supervised {
+                "Check that every rank joins the job"
+            } else {
+                "Check that all were started with the same --rendezvous and secret, and that no \
+                 firewall blocks UDP on that port"
             };
             let (time, state) = (show_duration(timeout), self.joining_state());
             self.give_up(Failure::Join(format!(
                 "gave up after {time}: {state}. {advice}, or raise --timeout"
             )));
-        } else if !self.is_child() && self.office.notice_is_due(waited) {
+        } else if !self.is_child() && self.coordination.notice_is_due(waited) {
             self.outputs.push(Output::Notice(format!(
                 "waiting for {}: {}",
                 show_duration(waited),
@@ -113,10 +116,7 @@ impl Membership {
     }
 
     fn joining_state(&self) -> String {
-        match (
-            self.told.0.and(self.told.1.clone()).or(self.missing()),
-            &self.application.unanswered,
-        ) {
+        match (self.told.0.and(self.told.1.clone()).or(self.missing()), &self.joining.unanswered) {
             (Some(missing), _) => missing,
             (None, Some(reason)) if self.told.0.is_none() => {
                 format!("the rendezvous does not answer ({reason})")
@@ -126,24 +126,24 @@ impl Membership {
     }
 
     fn try_to_found(&mut self) {
-        let Some((job, unix_s)) = self.office.founder else { return };
-        let applicants: Vec<&JoinRequest> =
-            std::iter::once(&self.me).chain(self.eligible_applicants()).collect();
-        let outcome = match self.terms() {
-            Some(terms) => seating::found(terms, &applicants, job, unix_s),
+        let Some((job, unix_s)) = self.coordination.founder else { return };
+        let requests: Vec<&JoinRequest> =
+            std::iter::once(&self.me).chain(self.eligible_requests()).collect();
+        let outcome = match self.job_config() {
+            Some(job_config) => rank_assignment::found(job_config, &requests, job, unix_s),
             None => Err(Unfounded::Missing("no host has joined".into())),
         };
         match outcome {
             Ok(roster) if roster.member(self.me.id).is_some() => self.announce(Arc::new(roster)),
             Ok(_) => {}
-            Err(Unfounded::Missing(missing)) => self.office.missing = Some(missing),
+            Err(Unfounded::Missing(missing)) => self.coordination.missing = Some(missing),
             Err(Unfounded::Impossible(reason)) => self.give_up(Failure::Setup(reason)),
         }
     }
 
     fn give_up(&mut self, failure: Failure) {
-        let tell_applicants = self.office.founder.is_some() && self.told.0.is_none();
-        self.end(Report::fatal(failure), tell_applicants);
+        let tell_joiners = self.coordination.founder.is_some() && self.told.0.is_none();
+        self.end(FailureReport::fatal(failure), tell_joiners);
     }
 
     /// Leaves before the job's end, so that the others need not wait for a timeout.
@@ -152,12 +152,16 @@ impl Membership {
             let report = lost(me, resigned());
             let for_all = !self.is_elastic();
             self.add_report(report.clone());
-            self.upstream().into_iter().for_each(|upstream| self.greet(upstream));
+            if let Some(upstream) = self.upstream() {
+                self.send_heartbeat(upstream);
+            }
             if !for_all && self.is_coordinator() && !self.is_over() {
                 // It has nobody to report to, and any of these may be next.
                 let others = self.liveness.watched().filter(|&node| !self.is_my_child(node));
                 let others: Vec<NodeId> = others.collect();
-                others.into_iter().for_each(|node| self.send(node, Message::Resign));
+                for node in others {
+                    self.send(node, Message::Resign);
+                }
             }
             self.end(report, for_all);
         } else {
@@ -169,12 +173,12 @@ impl Membership {
     }
 }
 
-/// Why `applicant` cannot join while a live node on `host` has its place.
-pub(super) fn duplicate(applicant: &JoinRequest, host: &str, pid: u32) -> String {
-    let place = match applicant.claim {
-        Claim::Launcher { node_rank, .. } => format!("node rank {}", node_rank.unwrap_or_default()),
-        Claim::Rank { rank } | Claim::Child { rank } => format!("rank {rank}"),
-        Claim::Server { .. } => "the scheduler's place".into(),
+/// Why `request` is refused while a live node on `host` has its place.
+pub(super) fn duplicate(request: &JoinRequest, host: &str, pid: u32) -> String {
+    let place = match request.place() {
+        Some(Place::NodeRank(number)) => format!("node rank {number}"),
+        Some(Place::Rank(rank)) => format!("rank {rank}"),
+        _ => "the scheduler's place".into(),
     };
     format!("{place} is taken by process {pid} on {host}; give each its own number")
 }

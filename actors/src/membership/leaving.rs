@@ -24,7 +24,7 @@ impl Membership {
             (None, Phase::Active) => self.phase = Phase::Left,
             _ => {}
         }
-        self.reconsider();
+        self.step();
     }
 
     /// Returns whether that is news.
@@ -50,24 +50,24 @@ impl Membership {
         matches!(self.phase, Phase::Leaving(_)) && self.done.contains(&self.me.id)
     }
 
-    pub(super) fn hear_leave(&mut self, from: NodeId, done: BTreeSet<NodeId>) {
+    pub(super) fn handle_leave(&mut self, from: NodeId, done: BTreeSet<NodeId>) {
         if self.is_my_child(from) {
             self.child_leaves(from);
             return self.send(from, Message::Farewell);
         }
         self.note_done(done);
         // Whoever lets a rank go tells all the others, as it starts to watch them.
-        let answer = match self.is_coordinator()
-            || self.coordinator().is_none()
-            || self.member(from).is_none()
-        {
-            true => Message::Farewell,
-            false => Message::Beat(Beat { is_answer: true, ..self.beat_for(from) }),
+        let may_go =
+            self.is_coordinator() || self.coordinator().is_none() || self.member(from).is_none();
+        let answer = if may_go {
+            Message::Farewell
+        } else {
+            Message::Beat(Beat { is_answer: true, ..self.beat_for(from) })
         };
         self.send(from, answer);
     }
 
-    pub(super) fn review_leaving(&mut self) {
+    pub(super) fn step_leaving(&mut self) {
         let Some(roster) = self.roster.clone() else { return };
         if let Phase::Leaving(since) = self.phase {
             let waited = self.liveness.now() - since;
@@ -77,7 +77,7 @@ impl Membership {
             let may_go = self.reports.is_empty()
                 && (!self.is_coordinator() || others_are_done || waited > LINGER);
             if may_go && self.done.insert(self.me.id) {
-                self.greet_neighbours();
+                self.send_heartbeats();
                 self.update_watch();
             }
             if waited > FAREWELL_TIMEOUT || self.is_waiting_to_leave() && self.upstream().is_none()

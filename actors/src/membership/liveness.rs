@@ -53,7 +53,9 @@ impl Liveness {
         if was_suspected {
             // It may be this node that was cut off, so the others get a moment to be heard too.
             let recently = (self.now + BEAT).saturating_sub(self.timeout).min(self.now);
-            self.last_heard.values_mut().for_each(|time| *time = recently.max(*time));
+            for time in self.last_heard.values_mut() {
+                *time = recently.max(*time);
+            }
         }
         self.last_heard.entry(node).and_modify(|time| *time = self.now);
         was_suspected

@@ -11,18 +11,19 @@ use noderun_transport::{Contact, NodeId, Transport};
 use serde::{Deserialize, Serialize};
 
 use super::paxos;
-use crate::{Failure, Member, Role, Roster, Settings};
+use crate::roster::Place;
+use crate::{Failure, Member, Role, Roster, Seat, Settings, Version};
 
 /// A message between two members.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Message {
     /// Asks to join.
-    Apply(JoinRequest),
-    /// The application is in hand, and this is what is still missing.
+    Join(JoinRequest),
+    /// The join request is in hand, and this is what is still missing.
     Wait(Option<String>),
-    /// Apply to the coordinator instead.
+    /// Ask the coordinator instead.
     Redirect(NodeId, Arc<Contact>),
-    /// The application is refused, for this reason.
+    /// The join request is refused, for this reason.
     Refuse(String),
     /// The job has done its work, and admits nobody.
     Over,
@@ -30,14 +31,14 @@ pub enum Message {
     Beat(Beat),
     /// The sender's roster, for a member that is behind.
     Roster(Arc<Roster>),
-    /// A step in choosing the epoch after this one.
-    Vote(u64, paxos::Message),
+    /// A step in choosing the roster after this version.
+    Vote(Version, paxos::Message),
     /// The sender has finished, as have these members.
     Leave(BTreeSet<NodeId>),
     /// The sender of [`Leave`](Self::Leave) may go.
     Farewell,
     /// The job has ended, for this first cause.
-    Abort(Report),
+    Abort(FailureReport),
     /// The sender, who coordinated an elastic job, has left it early. The job goes on.
     Resign,
 }
@@ -45,14 +46,14 @@ pub enum Message {
 /// A sign of life, with all that its sender wants its neighbours to know.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Beat {
-    /// The sender's epoch.
-    pub version: u64,
+    /// The version of the sender's roster.
+    pub version: Version,
     /// It answers another, and needs no answer itself.
     pub is_answer: bool,
     /// Members that have finished their work.
     pub done: BTreeSet<NodeId>,
     /// Upward: what has gone wrong.
-    pub reports: Vec<Report>,
+    pub reports: Vec<FailureReport>,
     /// Upward, from a launcher: its ranks that are not members.
     pub outsiders: Outsiders,
     /// Downward: the coordinator.
@@ -72,7 +73,7 @@ pub struct Outsiders {
 
 /// Something that has gone wrong.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Report {
+pub struct FailureReport {
     /// The members that an elastic job can go on without. With none, any job ends.
     pub culprits: Vec<NodeId>,
     /// What happened.
@@ -85,9 +86,9 @@ pub struct JoinRequest {
     /// Its id.
     pub id: NodeId,
     /// The place that it asks for.
-    pub claim: Claim,
-    /// The job as it was told of it. A server or a launcher's child takes the job as it is.
-    pub terms: Option<JobConfig>,
+    pub seat: Seat,
+    /// The job that it expects.
+    pub job_config: Option<JobConfig>,
     /// How it means to talk to the others.
     pub link_config: LinkConfig,
     /// Its host's name.
@@ -96,16 +97,6 @@ pub struct JoinRequest {
     pub pid: u32,
     /// Where it listens.
     pub contact: Arc<Contact>,
-}
-
-/// The place that an applicant asks for; [`Seat`](crate::Seat) explains the fields.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[expect(missing_docs)]
-pub enum Claim {
-    Launcher { node_rank: Option<usize>, slots: Option<usize> },
-    Rank { rank: usize },
-    Child { rank: usize },
-    Server { schedules: bool, sums: bool },
 }
 
 /// What the founders of a job must agree on.
@@ -130,20 +121,52 @@ pub struct LinkConfig {
     pub silence_timeout: Duration,
 }
 
-impl From<&Settings> for LinkConfig {
-    fn from(settings: &Settings) -> Self {
-        Self { transport: settings.transport, silence_timeout: settings.silence_timeout() }
-    }
-}
-
-impl Report {
+impl FailureReport {
     /// A report that no job can go on after.
     pub fn fatal(failure: Failure) -> Self {
         Self { culprits: Vec::new(), failure }
     }
 }
 
+impl JobConfig {
+    /// The job that a node in `seat` expects. A server or a launcher's child expects none.
+    pub fn new(seat: Seat, settings: &Settings) -> Option<Self> {
+        let (nnodes, world_size) = match seat {
+            Seat::Launcher { nnodes, world_size, .. } => (Some(nnodes), world_size),
+            Seat::Rank { world_size, .. } => (None, Some(world_size)),
+            Seat::Child { .. } | Seat::Server { .. } => return None,
+        };
+        let Settings { servers, min_world_size, .. } = *settings;
+        Some(Self { nnodes, world_size, servers, min_world_size })
+    }
+}
+
 impl JoinRequest {
+    /// The request of the process `pid` on `host`, which was started with `settings`.
+    pub fn new(
+        id: NodeId,
+        seat: Seat,
+        settings: &Settings,
+        (host, pid): (String, u32),
+        contact: Arc<Contact>,
+    ) -> Self {
+        let job_config = JobConfig::new(seat, settings);
+        let link_config = LinkConfig {
+            transport: settings.transport,
+            silence_timeout: settings.silence_timeout(),
+        };
+        Self { id, seat, job_config, link_config, host, pid, contact }
+    }
+
+    /// The place that it asks for, unless any will do.
+    pub(super) fn place(&self) -> Option<Place> {
+        match self.seat {
+            Seat::Launcher { node_rank, .. } => node_rank.map(Place::NodeRank),
+            Seat::Rank { rank, .. } | Seat::Child { rank, .. } => Some(Place::Rank(rank)),
+            Seat::Server { schedules, .. } => schedules.then_some(Place::Scheduler),
+        }
+    }
+
     pub(super) fn as_member(&self, role: Role) -> Member {
         Member {
             id: self.id,
@@ -151,35 +174,6 @@ impl JoinRequest {
             host: self.host.clone(),
             pid: self.pid,
             contact: self.contact.clone(),
-        }
-    }
-}
-
-impl Claim {
-    /// What only one member can have, if the claim asks for such a thing.
-    pub(super) fn place(self) -> Option<Self> {
-        match self {
-            Self::Launcher { node_rank, .. } => {
-                node_rank.map(|_| Self::Launcher { node_rank, slots: None })
-            }
-            Self::Rank { rank } | Self::Child { rank } => Some(Self::Rank { rank }),
-            Self::Server { schedules, .. } => {
-                schedules.then_some(Self::Server { schedules, sums: false })
-            }
-        }
-    }
-
-    pub(super) fn clashes_with(self, other: Self) -> bool {
-        self.place().is_some() && self.place() == other.place()
-    }
-
-    pub(super) fn of(member: &Member) -> Self {
-        match member.role {
-            Role::Launcher { node_rank, .. } => {
-                Self::Launcher { node_rank: Some(node_rank), slots: None }
-            }
-            Role::Rank { rank, .. } => Self::Rank { rank },
-            Role::Server { schedules, sums } => Self::Server { schedules, sums },
         }
     }
 }

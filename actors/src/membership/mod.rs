@@ -2,8 +2,16 @@
 //!
 //! A child talks to its launcher alone. Every other member talks to the coordinator, which is the
 //! lowest voter that it has no reason to doubt, and to all the others only while it doubts one.
-//! The coordinator gathers applications and reports of trouble, and either ends the job or has the
+//! The coordinator gathers join requests and reports of trouble, and either ends the job or has the
 //! voters choose the next roster.
+//!
+//! Drive a [`Membership`] in this order, from [`new`](Membership::new) until
+//! [`is_over`](Membership::is_over):
+//!
+//! 1. Call [`poll_outputs`](Membership::poll_outputs), and carry out the outputs in their order.
+//! 2. Wait for an input, and pass it to its `handle_*` method. Inputs may come in any order, and
+//!    [`handle_tick`](Membership::handle_tick) is due every [`BEAT`]. The node's own
+//!    [`finish`](Membership::finish) and [`resign`](Membership::resign) count as inputs.
 
 mod children;
 mod coordinator;
@@ -13,7 +21,7 @@ mod leaving;
 mod liveness;
 pub mod message;
 pub mod paxos;
-mod seating;
+mod rank_assignment;
 mod voting;
 
 use std::collections::BTreeSet;
@@ -23,14 +31,14 @@ use std::time::Duration;
 use noderun_transport::{Contact, NodeId};
 
 use self::children::Children;
-use self::coordinator::Office;
-use self::joining::Application;
+use self::coordinator::Coordination;
+use self::joining::Joining;
 use self::liveness::Liveness;
-use self::message::{Beat, JoinRequest, Message, Report};
+use self::message::{Beat, FailureReport, JoinRequest, Message};
 use self::paxos::Acceptor;
-use crate::{Failure, Loss, Member, Roster, Settings};
+use crate::{Failure, Loss, Member, Roster, Seat, Settings};
 
-/// How often [`Membership::tick`] is due, and heartbeats with it.
+/// How often [`Membership::handle_tick`] is due, and heartbeats with it.
 pub const BEAT: Duration = Duration::from_millis(200);
 /// How long a fatal report waits for the coordinator to confirm it, or name an earlier cause.
 const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -38,7 +46,7 @@ const VERDICT_TIMEOUT: Duration = Duration::from_secs(1);
 /// What a node hears of its job.
 #[derive(Clone, Debug)]
 pub enum Event {
-    /// A new epoch has begun.
+    /// There is a new roster.
     Roster(Arc<Roster>),
     /// For a launcher: the job has no more use for one of its ranks, whose process may still run.
     Dropped {
@@ -62,7 +70,7 @@ pub enum Output {
     Notice(String),
 }
 
-/// Whether these voters suffice to choose the epoch after this roster.
+/// Whether these voters suffice to choose the roster that follows this roster.
 pub type Quorum = fn(&Roster, &BTreeSet<NodeId>) -> bool;
 
 /// What a [`Membership`] starts from.
@@ -83,7 +91,7 @@ enum Phase {
     Left,
     Finished,
     /// With whether the whole job ends, or this node alone.
-    Failed(Report, bool),
+    Failed(FailureReport, bool),
 }
 
 /// One node's view of its job's membership.
@@ -96,14 +104,14 @@ pub struct Membership {
     /// Members that have finished their work. A rank then leaves, and a launcher stays to the end.
     done: BTreeSet<NodeId>,
     /// Trouble that no roster or verdict has settled yet, each with when it was first known here.
-    reports: Vec<(Report, Duration)>,
+    reports: Vec<(FailureReport, Duration)>,
     /// Since when a member that the job needs has been in doubt.
     troubled_since: Option<Duration>,
     /// What the upstream last said: who coordinates, and what waiting ranks wait for.
     told: (Option<NodeId>, Option<String>),
-    application: Application,
+    joining: Joining,
     children: Children,
-    office: Office,
+    coordination: Coordination,
     acceptor: Acceptor,
     quorum: Quorum,
     /// The upstream should hear from this node now, not at the next beat.
@@ -113,11 +121,11 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// A node that is about to found a job or apply to one.
+    /// A node that is about to found a job or join one.
     pub fn new(start: Start) -> Self {
         let mut membership = Self {
             liveness: Liveness::new(start.settings.silence_timeout()),
-            office: Office::new(start.founder),
+            coordination: Coordination::new(start.founder),
             me: start.me,
             settings: start.settings,
             phase: Phase::Active,
@@ -126,7 +134,7 @@ impl Membership {
             reports: Vec::new(),
             troubled_since: None,
             told: (None, None),
-            application: Application::default(),
+            joining: Joining::default(),
             children: Children::default(),
             acceptor: Acceptor::default(),
             quorum: |roster, voters| roster.is_quorum(|id| voters.contains(&id)),
@@ -134,7 +142,7 @@ impl Membership {
             last_upstream: None,
             outputs: Vec::new(),
         };
-        membership.reconsider();
+        membership.step();
         membership
     }
 
@@ -145,7 +153,7 @@ impl Membership {
     }
 
     /// Takes what has to be done.
-    pub fn outputs(&mut self) -> Vec<Output> {
+    pub fn poll_outputs(&mut self) -> Vec<Output> {
         std::mem::take(&mut self.outputs)
     }
 
@@ -164,7 +172,7 @@ impl Membership {
         let mut absent: BTreeSet<_> =
             self.members().filter(|member| self.has_left(member)).map(|member| member.id).collect();
         if let Phase::Failed(
-            Report { culprits, failure: Failure::Exited { .. } | Failure::Lost { .. } },
+            FailureReport { culprits, failure: Failure::Exited { .. } | Failure::Lost { .. } },
             _,
         ) = &self.phase
         {
@@ -186,7 +194,7 @@ impl Membership {
     pub fn contact_of(&self, node: NodeId) -> Option<Arc<Contact>> {
         let member =
             self.member(node).filter(|member| member.launcher().is_none() && !self.is_child());
-        member.map(|member| member.contact.clone()).or_else(|| self.application.contact_of(node))
+        member.map(|member| member.contact.clone()).or_else(|| self.joining.contact_of(node))
     }
 
     /// The coordinator, as far as this node knows.
@@ -208,49 +216,47 @@ impl Membership {
     }
 
     /// Advances the clock, and repeats whatever is unanswered. Due every [`BEAT`].
-    pub fn tick(&mut self, elapsed: Duration) {
+    pub fn handle_tick(&mut self, elapsed: Duration) {
         self.liveness.advance(elapsed);
         if self.is_over() {
             return;
         }
-        self.reconsider();
-        self.greet_neighbours();
-        self.repeat_application();
-        self.canvass();
+        self.step();
+        self.send_heartbeats();
+        self.resend_join_requests();
+        self.send_vote_requests();
     }
 
     /// A connection to `node` has been made, so what was sent before it may have been lost.
-    pub fn connected(&mut self, node: NodeId) {
+    pub fn handle_connected(&mut self, node: NodeId) {
         match &self.phase {
-            Phase::Active if self.roster.is_none() => self.apply_to(node, None),
+            Phase::Active if self.roster.is_none() => self.send_join_request(node, None),
             Phase::Active | Phase::Leaving(_) => {
-                self.greet(node);
-                self.canvass();
+                self.send_heartbeat(node);
+                self.send_vote_requests();
             }
             _ => self.answer_when_over(node),
         }
     }
 
     /// The process of `node` is known to have ended.
-    pub fn gone(&mut self, node: NodeId) {
+    pub fn handle_gone(&mut self, node: NodeId) {
         self.liveness.note_gone(node, Loss::Vanished);
-        self.reconsider();
+        self.step();
     }
 
     /// Something has gone wrong, as seen from this node.
-    pub fn report(&mut self, report: Report) {
+    pub fn handle_report(&mut self, report: FailureReport) {
         self.add_report(report);
-        self.reconsider();
+        self.step();
     }
 
-    /// Handles a message.
-    pub fn receive(&mut self, from: NodeId, message: Message) {
+    /// A message has come from a neighbour.
+    pub fn handle_message(&mut self, from: NodeId, message: Message) {
         if self.is_over() {
             if matches!(
                 message,
-                Message::Apply(_)
-                    | Message::Leave(_)
-                    | Message::Beat(Beat { is_answer: false, .. })
+                Message::Join(_) | Message::Leave(_) | Message::Beat(Beat { is_answer: false, .. })
             ) {
                 self.answer_when_over(from);
             }
@@ -258,25 +264,25 @@ impl Membership {
         }
         let mut changed = self.liveness.heard(from);
         match message {
-            Message::Beat(beat) => changed |= self.hear_beat(from, beat),
+            Message::Beat(beat) => changed |= self.handle_beat(from, beat),
             other => {
-                self.hear(from, other);
+                self.dispatch(from, other);
                 changed = true;
             }
         }
         if changed {
-            self.reconsider();
+            self.step();
         }
     }
 
-    fn hear(&mut self, from: NodeId, message: Message) {
+    fn dispatch(&mut self, from: NodeId, message: Message) {
         match message {
-            Message::Apply(applicant) if applicant.id == from => self.hear_application(applicant),
+            Message::Join(request) if request.id == from => self.handle_join_request(request),
             Message::Roster(roster) => self.install(roster),
             Message::Vote(version, vote) if self.is_current(from, version) => {
-                self.hear_vote(from, vote)
+                self.handle_vote(from, vote)
             }
-            Message::Leave(done) => self.hear_leave(from, done),
+            Message::Leave(done) => self.handle_leave(from, done),
             Message::Resign => self.liveness.note_gone(from, resigned()),
             Message::Farewell if matches!(self.phase, Phase::Leaving(_)) => {
                 self.phase = Phase::Left
@@ -287,28 +293,28 @@ impl Membership {
             Message::Over if self.roster.is_none() || self.member(from).is_some() => {
                 self.conclude()
             }
-            answer if self.roster.is_none() => self.hear_answer(from, answer),
+            answer if self.roster.is_none() => self.handle_join_answer(from, answer),
             _ => {}
         }
     }
 
     /// Draws the conclusions from whatever has changed.
-    fn reconsider(&mut self) {
+    fn step(&mut self) {
         if self.is_over() {
             return;
         }
         self.update_watch();
         if self.roster.is_none() {
-            self.reconsider_joining();
+            self.step_joining();
         }
         if self.roster.is_some() {
-            self.review_children();
-            self.review_leaving();
-            self.review_neighbours();
+            self.step_children();
+            self.step_leaving();
+            self.step_neighbours();
             self.coordinate();
         }
         let now = self.liveness.now();
-        let overdue = |(report, since): &&(Report, Duration)| {
+        let overdue = |(report, since): &&(FailureReport, Duration)| {
             self.is_fatal(report) && (self.upstream().is_none() || now - *since > VERDICT_TIMEOUT)
         };
         if let Some((report, _)) = self.reports.iter().find(overdue) {
@@ -317,11 +323,11 @@ impl Membership {
         if std::mem::take(&mut self.has_news)
             && let Some(upstream) = self.upstream()
         {
-            self.greet(upstream);
+            self.send_heartbeat(upstream);
         }
     }
 
-    /// Moves to a later epoch of this job, and passes it on.
+    /// Moves to a later roster of this job, and passes it on.
     fn install(&mut self, roster: Arc<Roster>) {
         let is_later =
             |known: &Arc<Roster>| known.job == roster.job && known.version < roster.version;
@@ -344,7 +350,7 @@ impl Membership {
         self.liveness.forget_gone(is_member);
         self.acceptor = Acceptor::default();
         self.troubled_since = None;
-        self.office.begin_epoch(&roster);
+        self.coordination.begin_roster(&roster);
         self.outputs.push(Output::Event(Event::Roster(roster.clone())));
         self.pass_to_children(before.as_deref(), &roster);
         self.has_news = true;
@@ -352,8 +358,8 @@ impl Membership {
     }
 
     /// Returns whether the report is new.
-    fn add_report(&mut self, report: Report) -> bool {
-        let is_known = |(known, _): &(Report, Duration)| known.culprits == report.culprits;
+    fn add_report(&mut self, report: FailureReport) -> bool {
+        let is_known = |(known, _): &(FailureReport, Duration)| known.culprits == report.culprits;
         let is_stale =
             self.is_elastic() && !report.culprits.iter().all(|&id| self.member(id).is_some());
         let is_new = !is_stale && !self.reports.iter().any(is_known);
@@ -364,12 +370,12 @@ impl Membership {
         is_new
     }
 
-    fn is_fatal(&self, report: &Report) -> bool {
+    fn is_fatal(&self, report: &FailureReport) -> bool {
         report.culprits.is_empty() || !self.is_elastic()
     }
 
     /// Ends the job, or with `for_all` unset only this node and its children.
-    fn end(&mut self, report: Report, for_all: bool) {
+    fn end(&mut self, report: FailureReport, for_all: bool) {
         if self.is_over() {
             return;
         }
@@ -381,7 +387,9 @@ impl Membership {
         self.outputs.push(Output::Event(event));
         self.phase = phase;
         let neighbours: Vec<NodeId> = self.liveness.watched().collect();
-        neighbours.into_iter().for_each(|node| self.answer_when_over(node));
+        for node in neighbours {
+            self.answer_when_over(node);
+        }
     }
 
     fn answer_when_over(&mut self, node: NodeId) {
@@ -417,7 +425,7 @@ impl Membership {
     }
 
     fn is_child(&self) -> bool {
-        matches!(self.me.claim, message::Claim::Child { .. })
+        matches!(self.me.seat, Seat::Child { .. })
     }
 
     fn is_my_child(&self, id: NodeId) -> bool {
@@ -434,7 +442,7 @@ fn resigned() -> Loss {
 }
 
 /// A report that `member` is lost.
-pub fn lost(member: &Member, how: Loss) -> Report {
+pub fn lost(member: &Member, how: Loss) -> FailureReport {
     let failure = Failure::Lost { who: member.to_string(), ranks: member.ranks().collect(), how };
-    Report { culprits: vec![member.id], failure }
+    FailureReport { culprits: vec![member.id], failure }
 }

@@ -1,6 +1,6 @@
 //! Single-decree Paxos (Lamport, "Paxos Made Simple", 2001), which chooses the next roster.
 //!
-//! Nothing is kept on disk: a restarted process is a new member, and has no vote in an epoch that
+//! Nothing is kept on disk: a restarted process is a new member, and has no vote in a roster that
 //! it was not part of.
 
 use std::collections::BTreeSet;
@@ -29,7 +29,7 @@ pub enum Message {
     Outbid(Ballot),
 }
 
-/// A voter's memory of one epoch.
+/// A voter's memory of one election.
 #[derive(Default)]
 pub(super) struct Acceptor {
     promised: Option<Ballot>,
@@ -94,7 +94,7 @@ impl Proposer {
         self.answered.clear();
     }
 
-    pub fn hear(
+    pub fn handle_answer(
         &mut self,
         voter: NodeId,
         answer: Message,

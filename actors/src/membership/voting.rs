@@ -7,15 +7,15 @@ use noderun_transport::NodeId;
 
 use super::message::Message;
 use super::paxos::{self, Progress};
-use super::seating::Draft;
+use super::rank_assignment::Draft;
 use super::{Membership, Output};
 use crate::Roster;
 
 impl Membership {
     /// Asks every voter that has not answered the current phase.
-    pub(super) fn canvass(&mut self) {
+    pub(super) fn send_vote_requests(&mut self) {
         let (Some(roster), Some(proposer), false) =
-            (self.roster.clone(), &self.office.proposer, self.is_over())
+            (self.roster.clone(), &self.coordination.proposer, self.is_over())
         else {
             return;
         };
@@ -28,7 +28,7 @@ impl Membership {
             );
         }
         if let Some(answer) = own.and_then(|request| self.vote(request)) {
-            self.hear_vote(self.me.id, answer);
+            self.handle_vote(self.me.id, answer);
         }
     }
 
@@ -42,7 +42,7 @@ impl Membership {
         }
     }
 
-    pub(super) fn hear_vote(&mut self, from: NodeId, message: paxos::Message) {
+    pub(super) fn handle_vote(&mut self, from: NodeId, message: paxos::Message) {
         let Some(roster) = self.roster.clone() else { return };
         if matches!(message, paxos::Message::Prepare(_) | paxos::Message::Accept(..)) {
             // Safety does not need this. It keeps a voter that alone has lost the coordinator
@@ -54,25 +54,27 @@ impl Membership {
             }
             return;
         }
-        let Some(mut proposer) = self.office.proposer.take() else { return };
-        match proposer.hear(from, message, |answered| (self.quorum)(&roster, answered)) {
-            Progress::None => self.office.proposer = Some(proposer),
+        let Some(mut proposer) = self.coordination.proposer.take() else { return };
+        match proposer.handle_answer(from, message, |answered| (self.quorum)(&roster, answered)) {
+            Progress::None => self.coordination.proposer = Some(proposer),
             Progress::Promised => {
                 proposer.propose(|| Arc::new(self.draft().unwrap_or(Draft::new(&roster)).finish()));
-                self.office.proposer = Some(proposer);
-                self.canvass();
+                self.coordination.proposer = Some(proposer);
+                self.send_vote_requests();
             }
             Progress::Chosen(next) => self.announce(next),
         }
     }
 
-    /// Tells the members of both epochs, so that those who were dropped hear of it too.
+    /// Tells the members of both rosters, so that those who were dropped hear of it too.
     pub(super) fn announce(&mut self, next: Arc<Roster>) {
         let direct =
             self.members().chain(&next.members).filter(|member| member.launcher().is_none());
         let others: BTreeSet<NodeId> =
             direct.map(|member| member.id).filter(|&id| id != self.me.id).collect();
-        others.into_iter().for_each(|id| self.send(id, Message::Roster(next.clone())));
+        for id in others {
+            self.send(id, Message::Roster(next.clone()));
+        }
         self.install(next);
     }
 }

@@ -9,10 +9,10 @@ use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
 use super::{Command, Supervisor};
 use crate::iobench::IoBench;
 use crate::mailbox::Mailbox;
-use crate::membership::message::Report;
+use crate::membership::message::FailureReport;
 use crate::profiling::{Profiling, Station};
 use crate::rpc::Service;
-use crate::topology::Topology;
+use crate::topology::{Topology, TopologyHandle};
 use crate::worker::{Worker, WorkerHandle};
 use crate::{Failure, NodeHandle};
 
@@ -22,7 +22,7 @@ const MAX_REBUILDS: usize = 3;
 /// A handle to each actor. The handles outlive a rebuild, and the actors' own state does not.
 #[derive(Clone)]
 pub(crate) struct Actors {
-    pub topology: Mailbox<Topology>,
+    pub topology: TopologyHandle,
     pub worker: WorkerHandle,
     pub iobench: Mailbox<IoBench>,
     pub profiling: Arc<Station>,
@@ -31,7 +31,7 @@ pub(crate) struct Actors {
 impl Actors {
     pub(super) fn new(node: &NodeHandle) -> Self {
         Self {
-            topology: Mailbox::default(),
+            topology: TopologyHandle { mailbox: Mailbox::default(), rpc: node.rpc().clone() },
             worker: WorkerHandle::default(),
             iobench: Mailbox::default(),
             profiling: Arc::new(Station::new(node.clone())),
@@ -45,7 +45,7 @@ impl Supervisor {
         let Actors { topology, worker, iobench, profiling } = self.actors.clone();
         let (node, supervisor) = (self.node.clone(), context.address());
         let report = Rc::new(move |report| supervisor.do_send(Command::Report(report)));
-        self.supervise(topology, || Topology, 0, context);
+        self.supervise(topology.mailbox, Topology::default, 0, context);
         self.supervise(iobench, IoBench::default, 0, context);
         let mailbox = worker.mailbox.clone();
         let build = move || Worker::new(node.clone(), worker.clone(), report.clone());
@@ -75,7 +75,7 @@ impl Supervisor {
             let failure = Failure::Aborted(format!(
                 "process {pid} on {host} failed: its {name} actor panicked {panics} times ({panic})"
             ));
-            supervisor.handle(Command::Report(Report::fatal(failure)), context);
+            supervisor.handle(Command::Report(FailureReport::fatal(failure)), context);
         }));
     }
 }

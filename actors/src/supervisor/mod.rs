@@ -16,9 +16,9 @@ use noderun_transport::{NodeId, codec};
 
 pub(crate) use self::actors::Actors;
 pub(crate) use self::rendezvous::{Listener, meet};
-use crate::membership::message::{Message, Report};
+use crate::membership::message::{FailureReport, Message};
 use crate::membership::{BEAT, Event, Membership, Output};
-use crate::{Exit, Failure, NodeHandle};
+use crate::{Exit, Failure, NodeHandle, Version};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -28,7 +28,7 @@ pub(crate) enum Command {
     Connected(NodeId),
     Unanswered(String),
     Gone(NodeId),
-    Report(Report),
+    Report(FailureReport),
     RankExited { rank: usize, exit: Exit, restarts: bool },
     Finish,
     Resign,
@@ -45,7 +45,7 @@ pub(crate) struct Supervisor {
     last_tick: Instant,
     dialling: HashSet<NodeId>,
     /// The roster's version and the upstream that the routes were set for.
-    routed_for: (u64, Option<NodeId>),
+    routed_for: (Version, Option<NodeId>),
 }
 
 impl Supervisor {
@@ -58,7 +58,7 @@ impl Supervisor {
             actors: actors.clone(),
             last_tick: Instant::now(),
             dialling: HashSet::new(),
-            routed_for: (0, None),
+            routed_for: (Version(0), None),
         };
         let mut context = Context::new();
         let address = context.address();
@@ -78,7 +78,7 @@ impl Supervisor {
         // Before any event, so that whoever hears of a roster can reach its members.
         self.update_routes();
         let mut events = Vec::new();
-        for output in self.membership.outputs() {
+        for output in self.membership.poll_outputs() {
             match output {
                 Output::Send(to, message) => self.send(to, &message, context),
                 Output::Notice(text) => tracing::warn!("{text}"),
@@ -137,7 +137,7 @@ impl Actor for Supervisor {
             let elapsed = supervisor.last_tick.elapsed();
             if elapsed >= BEAT / 4 {
                 supervisor.last_tick += elapsed;
-                supervisor.membership.tick(elapsed);
+                supervisor.membership.handle_tick(elapsed);
                 supervisor.carry_out(context);
             }
         });
@@ -151,17 +151,17 @@ impl Handler<Command> for Supervisor {
         let membership = &mut self.membership;
         match command {
             Command::Received(from, body) => match codec::decode(&body) {
-                Ok(message) => membership.receive(from, message),
+                Ok(message) => membership.handle_message(from, message),
                 Err(cause) => {
                     tracing::warn!("node {from} sent a malformed membership message: {cause}")
                 }
             },
-            Command::Connected(node) => membership.connected(node),
-            Command::Unanswered(reason) => membership.unanswered(reason),
-            Command::Gone(node) => membership.gone(node),
-            Command::Report(report) => membership.report(report),
+            Command::Connected(node) => membership.handle_connected(node),
+            Command::Unanswered(reason) => membership.handle_unanswered(reason),
+            Command::Gone(node) => membership.handle_gone(node),
+            Command::Report(report) => membership.handle_report(report),
             Command::RankExited { rank, exit, restarts } => {
-                membership.rank_exited(rank, exit, restarts)
+                membership.handle_rank_exit(rank, exit, restarts)
             }
             Command::Finish => membership.finish(),
             Command::Resign => membership.resign(),

@@ -10,7 +10,7 @@ use noderun_transport::address::{self, Binding};
 use noderun_transport::control::ControlPlane;
 
 use super::{Command, Supervisor};
-use crate::membership::message::Report;
+use crate::membership::message::FailureReport;
 use crate::{Config, Failure, NodeHandle, Seat};
 
 /// A short first dial finds a host 0 that starts a moment later; long ones suit slow links.
@@ -80,7 +80,7 @@ impl Listener {
 
         let leads = leads(config, &entries);
         let (mut socket, held_port) = match entries.first().filter(|_| leads) {
-            Some(first) => take_rendezvous_port(&config.seat, first, &binding)?,
+            Some(first) => take_rendezvous_port(config.seat, first, &binding)?,
             None => (None, None),
         };
         let is_founder = leads && (socket.is_some() || entries.is_empty());
@@ -120,7 +120,7 @@ fn leads(config: &Config, entries: &[Entry]) -> bool {
 
 /// The socket, or else [`Listener::held_port`]; or neither, for a launcher that takes any number.
 fn take_rendezvous_port(
-    seat: &Seat,
+    seat: Seat,
     Entry { text, port, .. }: &Entry,
     binding: &Binding,
 ) -> Result<(Option<UdpSocket>, Option<String>), String> {
@@ -178,7 +178,7 @@ pub(crate) async fn meet(
 ) {
     let control: &ControlPlane = node.control();
     let mut timeout = FIRST_TIMEOUT;
-    let fail = |failure| supervisor.do_send(Command::Report(Report::fatal(failure)));
+    let fail = |failure| supervisor.do_send(Command::Report(FailureReport::fatal(failure)));
     while node.is_joining() {
         let addresses = resolve(&entry).await;
         let outcome = match &addresses {

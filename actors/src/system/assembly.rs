@@ -9,7 +9,7 @@ use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{Contact, Fabric, FabricConfig, Identity, address, random_u64};
 use tokio::sync::oneshot;
 
-use crate::membership::message::{Claim, JobConfig, JoinRequest};
+use crate::membership::message::{JobConfig, JoinRequest};
 use crate::membership::{BEAT, Membership, Start};
 use crate::supervisor::{Actors, Command, Listener, Supervisor, meet};
 use crate::units::show_duration;
@@ -60,8 +60,8 @@ pub(super) fn run(
 }
 
 fn assemble(config: Config) -> Result<Assembled, String> {
-    let (claim, terms) = application(&config);
-    if let Some(fault) = terms.as_ref().and_then(|terms| terms.fault(claim)) {
+    let job_config = JobConfig::new(config.seat, &config.settings);
+    if let Some(fault) = job_config.and_then(|job| job.fault(config.seat)) {
         return Err(fault);
     }
     if config.settings.silence_timeout() < BEAT {
@@ -79,15 +79,9 @@ fn assemble(config: Config) -> Result<Assembled, String> {
 
     let host = nix::unistd::gethostname()
         .map_or_else(|_| "?".into(), |name| name.to_string_lossy().into_owned());
-    let me = JoinRequest {
-        id: node.id(),
-        claim,
-        terms,
-        link_config: (&config.settings).into(),
-        host,
-        pid: std::process::id(),
-        contact: Arc::new(node.contact().clone()),
-    };
+    let process = (host, std::process::id());
+    let contact = Arc::new(node.contact().clone());
+    let me = JoinRequest::new(node.id(), config.seat, &config.settings, process, contact);
     let founder = is_founder
         .then(|| (random_u64(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())));
     let membership = Membership::new(Start { me, founder, settings: config.settings.clone() });
@@ -105,20 +99,6 @@ fn assemble(config: Config) -> Result<Assembled, String> {
     }
 
     Ok(Assembled { node, supervisor, actors, address })
-}
-
-fn application(config: &Config) -> (Claim, Option<JobConfig>) {
-    let crate::Settings { servers, min_world_size, .. } = config.settings;
-    let terms =
-        |nnodes, world_size| Some(JobConfig { nnodes, world_size, servers, min_world_size });
-    match config.seat {
-        Seat::Launcher { node_rank, nnodes, world_size, slots } => {
-            (Claim::Launcher { node_rank, slots }, terms(Some(nnodes), world_size))
-        }
-        Seat::Rank { rank, world_size } => (Claim::Rank { rank }, terms(None, Some(world_size))),
-        Seat::Child { rank, .. } => (Claim::Child { rank }, None),
-        Seat::Server { schedules, sums } => (Claim::Server { schedules, sums }, None),
-    }
 }
 
 type Events = tokio::sync::mpsc::Receiver<Event>;

@@ -13,9 +13,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use self::assembly::Assembled;
-use crate::membership::message::Report;
+use crate::membership::message::FailureReport;
 use crate::profiling::Station;
 use crate::supervisor::{Actors, Command, Supervisor};
+use crate::topology::TopologyHandle;
 use crate::worker::WorkerHandle;
 use crate::{Config, Exit, Failure, NodeHandle, NodeId, Request, Roster, RpcError, Seat, View};
 
@@ -61,6 +62,11 @@ impl System {
         self.address
     }
 
+    /// The topology actor.
+    pub fn topology(&self) -> &TopologyHandle {
+        &self.actors.topology
+    }
+
     /// The worker actor.
     pub fn worker(&self) -> &WorkerHandle {
         &self.actors.worker
@@ -103,11 +109,11 @@ impl System {
 
     /// Ends the job on all hosts, unless an earlier cause has.
     pub fn fail(&self, failure: Failure) {
-        self.report(Report::fatal(failure));
+        self.report(FailureReport::fatal(failure));
     }
 
     /// Reports trouble that an elastic job may survive.
-    pub fn report(&self, report: Report) {
+    pub fn report(&self, report: FailureReport) {
         self.supervisor.do_send(Command::Report(report));
     }
 

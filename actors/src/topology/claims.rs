@@ -11,7 +11,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use super::CpuSet;
 
 /// Decides whether some CPUs are this job's to take.
-pub trait Claim {
+pub trait CpuClaims {
     /// Takes `cpus`, unless another job has exactly these. Jobs whose masks differ have been kept
     /// apart by whoever set the masks.
     fn take(&mut self, cpus: &CpuSet) -> bool;
@@ -22,9 +22,9 @@ pub trait Claim {
 
 /// Claims that last until this is dropped.
 #[derive(Debug, Default)]
-pub struct Claims(Vec<UnixDatagram>);
+pub struct SocketClaims(Vec<UnixDatagram>);
 
-impl Claim for Claims {
+impl CpuClaims for SocketClaims {
     fn take(&mut self, cpus: &CpuSet) -> bool {
         let (first, last) = (cpus.first().unwrap_or(0), cpus.iter().last().unwrap_or(0));
         let name = format!("noderun/cpus/{first}-{last}/{}", cpus.len());
@@ -45,7 +45,7 @@ impl Claim for Claims {
 /// For a plan that is only shown: the host is taken to be idle, and nothing is held.
 pub struct Idle;
 
-impl Claim for Idle {
+impl CpuClaims for Idle {
     fn take(&mut self, _: &CpuSet) -> bool {
         true
     }
@@ -63,7 +63,7 @@ mod tests {
     fn a_claim_excludes_others_until_it_is_dropped() {
         // No host has this CPU, and no other run of this test picks it.
         let cpus: CpuSet = [100_000 + std::process::id() as usize].into_iter().collect();
-        let (mut first, mut second) = (Claims::default(), Claims::default());
+        let (mut first, mut second) = (SocketClaims::default(), SocketClaims::default());
         assert!(first.take(&cpus));
         assert!(!second.take(&cpus));
         drop(first);

@@ -6,7 +6,7 @@ use nix::ifaddrs::{InterfaceAddress, getifaddrs};
 use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
-use super::{Bind, Inventory, Machine, Placement, Source, Survey};
+use super::{Bind, Inventory, Machine, Placement, Survey};
 
 /// A host's hardware, and the plan for its ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,15 +33,14 @@ pub struct Interface {
 }
 
 impl HostMap {
-    /// Reads `source`, and plans for `ranks` ranks. It can wait seconds for a device's driver.
-    pub fn draw(source: &Source, bind: &Bind, ranks: usize) -> Result<Self, String> {
-        let survey = Survey::new(source)?;
+    /// Plans for `ranks` ranks. It can wait seconds for a device's driver.
+    pub(super) fn draw(survey: &Survey, bind: &Bind, ranks: usize) -> Result<Self, String> {
         Ok(Self {
             places: survey.preview(bind, ranks)?.ranks,
             device_list: survey.inventory().chosen_by(&survey.variables),
             inventory: survey.inventory().clone(),
-            interfaces: if source.sysroot.is_none() { interfaces() } else { Vec::new() },
-            machine: survey.machine,
+            interfaces: if survey.source.sysroot.is_none() { interfaces() } else { Vec::new() },
+            machine: survey.machine.clone(),
         })
     }
 }

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::claims::{Claim, Claims, Idle};
-use super::plan::{Layout, Request};
-use super::{Assigned, Bind, Inventory, Machine, Placement, Plan, affinity, cgroup};
+use super::claims::{CpuClaims, Idle, SocketClaims};
+use super::plan::{Allotment, LocalRanks};
+use super::{
+    Assigned, Bind, HostPlan, Inventory, Machine, Placement, PlanRequest, affinity, cgroup,
+};
 use crate::environment::Variables;
 
 /// What to read in place of this machine. The default is this machine.
@@ -27,12 +29,13 @@ impl Source {
 }
 
 /// A host's processors and devices, as a job there sees them.
+#[derive(Clone)]
 pub struct Survey {
     /// Its processors.
     pub machine: Machine,
     /// The variables that choose its devices and refine its plans.
     pub variables: Variables,
-    live: bool,
+    pub(super) source: Source,
     /// Filled on first need: waking a GPU driver can take seconds.
     inventory: OnceCell<Inventory>,
 }
@@ -57,7 +60,7 @@ impl Survey {
         Ok(Self {
             machine,
             variables: Variables::current(),
-            live: false,
+            source: source.clone(),
             inventory: inventory.into(),
         })
     }
@@ -65,7 +68,7 @@ impl Survey {
     /// Reads this machine.
     pub fn here() -> Self {
         let (machine, variables) = (Machine::here(), Variables::current());
-        Self { machine, variables, live: true, inventory: OnceCell::new() }
+        Self { machine, variables, source: Source::default(), inventory: OnceCell::new() }
     }
 
     /// All of the host's devices.
@@ -88,28 +91,38 @@ impl Survey {
         self.machine.quota.unwrap_or(self.machine.allowed.len())
     }
 
-    /// Places `ranks` local ranks, and claims their CPUs. An error is a request that cannot be met.
-    pub fn plan(&self, bind: &Bind, ranks: usize) -> Result<Plan, String> {
-        if !self.live {
+    /// Places the local ranks, and claims their CPUs. An error is a request that cannot be met.
+    pub fn plan(&self, request: PlanRequest) -> Result<HostPlan, String> {
+        let PlanRequest { ref bind, ranks, is_shared } = request;
+        if !self.source.is_live() && !is_shared {
             return self.preview(bind, ranks);
         }
-        let mut claims = Claims::default();
-        // A quota is the mark of a container, whose neighbours' claims are in other namespaces.
-        let plan = self.permitted_plan(bind, ranks, self.machine.quota.is_some(), &mut claims)?;
-        Ok(Plan { _claims: claims, ..plan })
-    }
-
-    /// The plan that ranks without a launcher each reach alone. It claims nothing, since they could
-    /// not tell each other's claims from another job's.
-    pub fn plan_alone(&self, bind: &Bind, ranks: usize) -> Result<Plan, String> {
-        self.permitted_plan(bind, ranks, true, &mut Idle)
+        // Within one node all devices are equally near, and need not be looked for.
+        let machine = &self.machine;
+        let one_node = machine.nodes.is_empty() || machine.node_of(&machine.allowed).is_some();
+        if !one_node && matches!(bind, Bind::Auto | Bind::Core | Bind::Numa) {
+            self.inventory();
+        }
+        let mut claims = SocketClaims::default();
+        let (mut ranks, mut warning) = if is_shared {
+            self.place(bind, ranks, true, &mut Idle)?
+        } else {
+            // A quota is the mark of a container, whose neighbours' claims are in other namespaces.
+            self.place(bind, ranks, machine.quota.is_some(), &mut claims)?
+        };
+        if let Some(refusal) = self.drop_what_is_forbidden(bind, &mut ranks)? {
+            warning = join(warning, refusal);
+        }
+        let host_cpus = Some(machine.allowed.clone());
+        Ok(HostPlan { ranks, warning, host_cpus, request, _claims: claims })
     }
 
     /// The plan that an idle host would give. It claims nothing, and applying it does nothing.
-    pub fn preview(&self, bind: &Bind, ranks: usize) -> Result<Plan, String> {
+    pub fn preview(&self, bind: &Bind, ranks: usize) -> Result<HostPlan, String> {
         self.inventory();
+        let request = PlanRequest { bind: bind.clone(), ranks, is_shared: false };
         let (ranks, warning) = self.place(bind, ranks, self.machine.quota.is_some(), &mut Idle)?;
-        Ok(Plan { ranks, warning, host_cpus: None, _claims: Claims::default() })
+        Ok(HostPlan { ranks, warning, host_cpus: None, request, _claims: SocketClaims::default() })
     }
 
     /// Whether this process's mask is narrower than its cpuset: somebody has already bound it.
@@ -119,38 +132,17 @@ impl Survey {
         !cpuset.map_or(cpus.clone(), |cpuset| cpuset.within(cpus)).is_subset(allowed)
     }
 
-    fn permitted_plan(
-        &self,
-        bind: &Bind,
-        ranks: usize,
-        unseen_neighbours: bool,
-        claims: &mut dyn Claim,
-    ) -> Result<Plan, String> {
-        // Within one node all devices are equally near, and need not be looked for.
-        let machine = &self.machine;
-        let one_node = machine.nodes.is_empty() || machine.node_of(&machine.allowed).is_some();
-        if !one_node && matches!(bind, Bind::Auto | Bind::Core | Bind::Numa) {
-            self.inventory();
-        }
-        let (mut ranks, mut warning) = self.place(bind, ranks, unseen_neighbours, claims)?;
-        if let Some(refusal) = self.drop_what_is_forbidden(bind, &mut ranks)? {
-            warning = join(warning, refusal);
-        }
-        let host_cpus = Some(machine.allowed.clone());
-        Ok(Plan { ranks, warning, host_cpus, _claims: Claims::default() })
-    }
-
     fn place(
         &self,
         bind: &Bind,
         ranks: usize,
         unseen_neighbours: bool,
-        claims: &mut dyn Claim,
+        claims: &mut dyn CpuClaims,
     ) -> Result<(Vec<Placement>, Option<String>), String> {
         let inventory = self.inventory.get();
         let devices = &inventory.map(|found| found.visible(&self.variables)).unwrap_or_default();
-        let request = Request { machine: &self.machine, ranks, devices, unseen_neighbours };
-        let Layout { cpus, mut warning } = request.layout(bind, &self.variables, claims)?;
+        let request = LocalRanks { machine: &self.machine, ranks, devices, unseen_neighbours };
+        let Allotment { cpus, mut warning } = request.layout(bind, &self.variables, claims)?;
         if let Some(trouble) = inventory.and_then(|found| found.trouble.clone()) {
             warning = join(warning, trouble);
         }
@@ -179,7 +171,9 @@ impl Survey {
         }
         let permitted = affinity::may_prefer_node();
         if !matches!(permitted, Ok(true)) {
-            places.iter_mut().for_each(|place| place.memory_node = None);
+            for place in places.iter_mut() {
+                place.memory_node = None;
+            }
         }
         let warn =
             |cause| format!("only CPUs are pinned: this system forbids binding memory ({cause})");

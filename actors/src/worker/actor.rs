@@ -16,7 +16,7 @@ use super::diagnosis::{Answer, Finding, diagnose};
 use super::status::{self, Fetch, Inspect, Overview, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
 use crate::mailbox::Mailbox;
-use crate::membership::message::Report;
+use crate::membership::message::FailureReport;
 use crate::rpc::request;
 use crate::{Failure, Member, NodeHandle, RpcError};
 
@@ -99,7 +99,7 @@ struct Inquiry {
 pub(crate) struct Worker {
     node: NodeHandle,
     attached: Arc<Attached>,
-    report: Rc<dyn Fn(Report)>,
+    report: Rc<dyn Fn(FailureReport)>,
     inquiries: HashMap<(MeshId, u64), Inquiry>,
 }
 
@@ -160,12 +160,14 @@ impl Handler<Stall> for Worker {
         Box::pin(async move {
             let answers = answers.get_or_init(|| ask_members(&node, &stall)).await;
             let mut finding = diagnose(&stall, answers);
-            if let Finding::Trouble(Report { failure: Failure::Mismatch { .. }, .. }) = finding
+            if let Finding::Trouble(FailureReport { failure: Failure::Mismatch { .. }, .. }) =
+                finding
                 && !answers.iter().all(|(_, answer)| answer.has_begun(stall.number))
             {
                 tokio::time::sleep(QUORUM_TIMEOUT).await;
-                if let again @ Finding::Trouble(Report {
-                    failure: Failure::Mismatch { .. }, ..
+                if let again @ Finding::Trouble(FailureReport {
+                    failure: Failure::Mismatch { .. },
+                    ..
                 }) = diagnose(&stall, &ask_members(&node, &stall).await)
                 {
                     finding = again;
@@ -184,7 +186,7 @@ impl Handler<Stall> for Worker {
 
 impl Worker {
     /// `report` tells the supervisor of trouble.
-    pub fn new(node: NodeHandle, handle: WorkerHandle, report: Rc<dyn Fn(Report)>) -> Self {
+    pub fn new(node: NodeHandle, handle: WorkerHandle, report: Rc<dyn Fn(FailureReport)>) -> Self {
         Self { node, attached: handle.attached, report, inquiries: HashMap::new() }
     }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Activity, CallReport};
 use crate::membership::lost;
-use crate::membership::message::Report;
+use crate::membership::message::FailureReport;
 use crate::units::show_duration;
 use crate::{Failure, Loss, Member, show_ranks};
 
@@ -77,7 +77,7 @@ impl Answer {
 
 #[derive(Debug)]
 pub(super) enum Finding {
-    Trouble(Report),
+    Trouble(FailureReport),
     MovedOn,
     /// Nothing is wrong yet, and this is who is late.
     Waiting(String),
@@ -85,7 +85,7 @@ pub(super) enum Finding {
 
 pub(super) fn diagnose(stall: &Stall, answers: &[(Member, Answer)]) -> Finding {
     if let Some(failure) = mismatch(answers).filter(|_| stall.is_collective) {
-        return Finding::Trouble(Report { culprits: Vec::new(), failure });
+        return Finding::Trouble(FailureReport { culprits: Vec::new(), failure });
     }
     if answers.iter().any(|(_, answer)| matches!(answer, Answer::Active(activity) if activity.epoch > stall.mesh.epoch)) {
         return Finding::MovedOn;
@@ -147,14 +147,13 @@ pub(super) fn diagnose(stall: &Stall, answers: &[(Member, Answer)]) -> Finding {
         return Finding::Waiting(message);
     }
     // If all are in the call, the one that is waited for may only be waiting in turn.
-    let (culprits, advice) = match all_have_come {
-        true => (Vec::new(), "All ranks are in the call, so check the network between them"),
-        false => (
-            late.iter().map(|(member, _)| member.id).collect(),
-            "If it only needs longer, raise --timeout",
-        ),
+    let (culprits, advice) = if all_have_come {
+        (Vec::new(), "All ranks are in the call, so check the network between them")
+    } else {
+        let late = late.iter().map(|(member, _)| member.id);
+        (late.collect(), "If it only needs longer, raise --timeout")
     };
-    Finding::Trouble(Report {
+    Finding::Trouble(FailureReport {
         culprits,
         failure: Failure::Timeout { ranks, message: format!("timeout: {message}. {advice}") },
     })
@@ -321,7 +320,7 @@ mod tests {
             Trouble::Waiting,
             vec![after(&[4, 8]), after(&[4, 9]), after(&[5]), after(&[])],
         );
-        let Finding::Trouble(Report {
+        let Finding::Trouble(FailureReport {
             failure: Failure::Mismatch { call, field, ranks, message },
             ..
         }) = found

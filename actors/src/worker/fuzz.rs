@@ -11,9 +11,9 @@ use serde::de::DeserializeOwned;
 
 use super::diagnosis::{Answer, diagnose};
 use super::{Activity, CallReport, GroupReport, Stall, Trouble};
-use crate::membership::message::{Beat, Claim, JobConfig, JoinRequest, Message};
+use crate::membership::message::{Beat, JoinRequest, Message};
 use crate::membership::{BEAT, Membership, Start, lost};
-use crate::{Loss, Member, Role, Roster, Settings};
+use crate::{Loss, Member, Role, Roster, Seat, Settings, Version};
 
 /// Places, and the bytes to put there.
 type Damage = Vec<(usize, u8)>;
@@ -26,25 +26,20 @@ fn damage() -> impl Strategy<Value = Damage> {
 fn damaged<T: Serialize + DeserializeOwned>(value: &T, damage: &Damage) -> Option<T> {
     let mut bytes = codec::encode(value).unwrap();
     let len = bytes.len();
-    damage.iter().for_each(|&(at, byte)| bytes[at % len] = byte);
+    for &(at, byte) in damage {
+        bytes[at % len] = byte;
+    }
     codec::decode(&bytes).ok()
 }
 
-fn applicant(rank: usize) -> JoinRequest {
-    let (nnodes, world_size, min_world_size) = (None, Some(2), Some(1));
-    JoinRequest {
-        id: NodeId(rank as u64),
-        claim: Claim::Rank { rank },
-        terms: Some(JobConfig { nnodes, world_size, servers: 0, min_world_size }),
-        link_config: (&Settings::default()).into(),
-        host: "h".into(),
-        pid: 1,
-        contact: Arc::default(),
-    }
+fn request(rank: usize) -> JoinRequest {
+    let seat = Seat::Rank { rank, world_size: 2 };
+    let settings = Settings { min_world_size: Some(1), ..Settings::default() };
+    JoinRequest::new(NodeId(rank as u64), seat, &settings, ("h".into(), 1), Arc::default())
 }
 
 fn member(rank: usize) -> Member {
-    let JoinRequest { id, host, pid, contact, .. } = applicant(rank);
+    let JoinRequest { id, host, pid, contact, .. } = request(rank);
     Member { id, role: Role::Rank { rank, launcher: None }, host, pid, contact }
 }
 
@@ -52,21 +47,25 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn a_damaged_membership_message_never_takes_a_node_back_an_epoch(damage in damage()) {
+    fn a_damaged_membership_message_never_takes_a_node_back_a_version(damage in damage()) {
         for kind in 0..3 {
-            let start = Start { me: applicant(0), founder: Some((1, 1)), settings: Settings::default() };
+            let start = Start { me: request(0), founder: Some((1, 1)), settings: Settings::default() };
             let mut node = Membership::new(start);
-            node.receive(NodeId(1), Message::Apply(applicant(1)));
+            node.handle_message(NodeId(1), Message::Join(request(1)));
             let first = Roster::clone(node.roster().unwrap());
             let reports = vec![lost(&member(1), Loss::Vanished)];
             let (from, message) = match kind {
-                0 => (2, Message::Apply(applicant(2))),
-                1 => (1, Message::Beat(Beat { version: 1, reports, ..Beat::default() })),
-                _ => (1, Message::Roster(Arc::new(Roster { version: 2, ..first }))),
+                0 => (2, Message::Join(request(2))),
+                1 => (1, Message::Beat(Beat { version: Version(1), reports, ..Beat::default() })),
+                _ => (1, Message::Roster(Arc::new(Roster { version: Version(2), ..first }))),
             };
-            damaged(&message, &damage).into_iter().for_each(|it| node.receive(NodeId(from), it));
-            (0..3).for_each(|_| node.tick(BEAT));
-            prop_assert!(node.roster().is_some_and(|roster| roster.version >= 1 && roster.job == 1));
+            if let Some(message) = damaged(&message, &damage) {
+                node.handle_message(NodeId(from), message);
+            }
+            for _ in 0..3 {
+                node.handle_tick(BEAT);
+            }
+            prop_assert!(node.roster().is_some_and(|roster| roster.version >= Version(1) && roster.job == 1));
         }
     }
 

@@ -1,4 +1,4 @@
-//! From a packet to a line: TLS proves the secret, then a greeting checks the version and the job.
+//! From a packet to a connection: TLS proves the secret, then a greeting checks the version and the job.
 
 use std::collections::HashSet;
 use std::error::Error;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::relay::Relay;
-use super::{ControlPlane, line};
+use super::{ControlPlane, connection};
 use crate::address::canonical;
 use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
 use crate::endpoint::{FOREIGN_SIGNER, routable};
@@ -96,7 +96,7 @@ pub(super) async fn accept_all(control: ControlPlane, lifeline_port: Option<u16>
     }
 }
 
-/// The dialler checks the certificate first, so it is the one to hang up.
+/// The dialler checks the certificate first, so it closes the connection.
 fn has_another_secret(cause: &AnyError) -> bool {
     let alerts = FOREIGN_SIGNER.map(TransportErrorCode::crypto);
     matches!(cause.downcast_ref(), Some(ConnectionError::ConnectionClosed(close)) if alerts.contains(&close.error_code))
@@ -120,12 +120,12 @@ async fn accept(
         Err(cause) => Err(cause.to_string()),
     };
     let answer: Answer = verdict.map(|greeting| {
-        line::start(control, greeting.from, connection.clone());
+        connection::start(control, greeting.from, connection.clone());
         Welcome { from: control.id(), lifeline_port }
     });
     send.write_all(&codec::frame(&answer)?).await?;
     if answer.is_err() {
-        // The dialler hangs up once it has read the reason.
+        // The dialler closes the connection once it has read the reason.
         connection.closed().await;
     }
     Ok(())

@@ -3,9 +3,9 @@
 //! A node has connections to few others. A message for anybody else is forwarded along
 //! [`Routes`]. Delivery is at most once: whoever needs an answer asks again or has a deadline.
 
+mod connection;
 mod handshake;
 mod lifeline;
-mod line;
 mod relay;
 #[cfg(test)]
 mod tests;
@@ -18,12 +18,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use quinn::{Connection, Endpoint, EndpointConfig, TokioRuntime};
+use quinn::{Endpoint, EndpointConfig, TokioRuntime};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
+use self::connection::Connection;
 use self::handshake::Welcome;
-use self::line::Line;
 use crate::address::canonical;
 use crate::endpoint::{QuicSettings, dial_any, enlarge_buffers};
 use crate::{DialError, Identity, NodeId, codec};
@@ -87,8 +87,8 @@ struct ControlState {
     settings: QuicSettings,
     /// Nodes that name another job are refused. An observer names none.
     job: Option<String>,
-    /// Two nodes that dial each other at once have two lines; the latest is used.
-    lines: Mutex<HashMap<NodeId, Vec<Line>>>,
+    /// Two nodes that dial each other at once have two connections; the latest is used.
+    connections: Mutex<HashMap<NodeId, Vec<Connection>>>,
     routes: Mutex<Routes>,
     events: mpsc::Sender<Event>,
 }
@@ -103,7 +103,7 @@ impl ControlPlane {
     ) -> io::Result<(Self, mpsc::Receiver<Event>)> {
         enlarge_buffers(&socket)?;
         let (events, receiver) = mpsc::channel(EVENT_QUEUE);
-        let shared = ControlState {
+        let state = ControlState {
             endpoint: Endpoint::new(
                 EndpointConfig::default(),
                 None,
@@ -112,11 +112,11 @@ impl ControlPlane {
             )?,
             settings: QuicSettings { identity, idle_timeout },
             job,
-            lines: Mutex::default(),
+            connections: Mutex::default(),
             routes: Mutex::default(),
             events,
         };
-        Ok((Self(Arc::new(shared)), receiver))
+        Ok((Self(Arc::new(state)), receiver))
     }
 
     /// Starts to accept members, and to relay links for them. With a listener for `lifelines`,
@@ -148,7 +148,7 @@ impl ControlPlane {
         let (Welcome { from: peer, lifeline_port }, connection) =
             dial_any(addresses, timeout, dial).await?;
         let address = canonical(connection.remote_address());
-        line::start(self, peer, connection.clone());
+        connection::start(self, peer, connection.clone());
         if let Some(port) = lifeline_port {
             tokio::spawn(lifeline::tie(self.clone(), peer, connection, port));
         }
@@ -157,17 +157,24 @@ impl ControlPlane {
 
     /// Whether there is a connection to `peer`.
     pub fn is_neighbour(&self, peer: NodeId) -> bool {
-        self.0.lines.lock().contains_key(&peer)
+        self.0.connections.lock().contains_key(&peer)
     }
 
-    fn connections_to(&self, peer: NodeId) -> Vec<Connection> {
-        let lines = self.0.lines.lock();
-        lines.get(&peer).into_iter().flatten().map(|line| line.connection.clone()).collect()
+    fn connections_to(&self, peer: NodeId) -> Vec<quinn::Connection> {
+        let connections = self.0.connections.lock();
+        connections
+            .get(&peer)
+            .into_iter()
+            .flatten()
+            .map(|connection| connection.quic.clone())
+            .collect()
     }
 
     /// Closes the connections to `peer`.
     pub fn close(&self, peer: NodeId) {
-        self.0.lines.lock().remove(&peer).into_iter().flatten().for_each(|line| line.close());
+        for connection in self.0.connections.lock().remove(&peer).into_iter().flatten() {
+            connection.close();
+        }
     }
 
     /// Replaces the routes.
@@ -193,14 +200,14 @@ impl ControlPlane {
     fn forward(&self, envelope: &Envelope) -> Result<(), codec::Error> {
         let frame = codec::frame(envelope)?;
         let routes = self.0.routes.lock();
-        let lines = self.0.lines.lock();
+        let connections = self.0.connections.lock();
         // A heartbeat must prove the direct connection, so it is never forwarded.
         let detours = [routes.via.get(&envelope.to).copied(), routes.upstream];
         let detours =
             detours.into_iter().flatten().filter(|_| envelope.channel != Channel::Membership);
         let mut hops = std::iter::once(envelope.to).chain(detours);
-        match hops.find_map(|hop| lines.get(&hop)?.last()) {
-            Some(line) => line.send(envelope.channel, frame),
+        match hops.find_map(|hop| connections.get(&hop)?.last()) {
+            Some(connection) => connection.send(envelope.channel, frame),
             None => tracing::trace!("no route to node {}", envelope.to),
         }
         Ok(())
@@ -219,8 +226,8 @@ impl ControlPlane {
 
     /// Closes every connection, once what was sent has arrived or `timeout` has run out.
     pub async fn shut_down(&self, timeout: Duration) {
-        let lines = std::mem::take(&mut *self.0.lines.lock());
-        let draining: Vec<_> = lines.into_values().flatten().map(Line::drain).collect();
+        let connections = std::mem::take(&mut *self.0.connections.lock());
+        let draining: Vec<_> = connections.into_values().flatten().map(Connection::drain).collect();
         let drained = async {
             for writer in draining.into_iter().flatten() {
                 let _ = writer.await;

@@ -102,7 +102,7 @@ fn a_bad_frame_closes_its_connection_and_no_other() {
         let connection = dialler.connect(&listener).await;
         let (mut send, _receive) = connection.open_bi().await.unwrap();
         send.write_all(&codec::frame(&(NodeId(1), None::<String>)).unwrap()).await.unwrap();
-        connection.open_uni().await.unwrap().write_all(&[1, 0, 1, 0, 0, 0, 255]).await.unwrap();
+        connection.open_uni().await.unwrap().write_all(&[2, 0, 1, 0, 0, 0, 255]).await.unwrap();
         assert!(connection.closed().await.to_string().contains("bad frame"));
         dialler.assert_heard_by(&mut listener).await;
     });

@@ -51,7 +51,7 @@ struct Stream {
 impl Network {
     /// Each stream holds `capacity` bytes, and delays them by up to `max_delay` ticks.
     pub fn new(seed: u64, capacity: usize, max_delay: u64) -> Self {
-        let (streams, cut_off) = Default::default();
+        let (streams, cut_off) = (HashMap::new(), HashSet::new());
         let state = State { dice: Dice(seed), now: 0, capacity, max_delay, streams, cut_off };
         Self(Arc::new(Mutex::new(state)))
     }

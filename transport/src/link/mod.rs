@@ -84,6 +84,12 @@ pub struct PathStats {
     pub packet_bytes: u32,
 }
 
+/// Links by the peer's position in a group: all that the executor of a collective needs.
+pub trait Links {
+    /// The link to `peer`, or `None` while it is being opened.
+    fn link(&mut self, peer: usize) -> io::Result<Option<&mut dyn Link>>;
+}
+
 /// The first bytes of a link, which tell the other end what it is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct LinkKey {

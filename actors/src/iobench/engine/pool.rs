@@ -34,8 +34,13 @@ struct State {
 
 impl Pool {
     pub fn new(file: Arc<File>, direction: Direction, depth: usize) -> io::Result<Self> {
-        let (state, submitted, enough_ended) = Default::default();
-        let shared = Arc::new(Requests { file, direction, state, submitted, enough_ended });
+        let shared = Arc::new(Requests {
+            file,
+            direction,
+            state: Mutex::default(),
+            submitted: Condvar::new(),
+            enough_ended: Condvar::new(),
+        });
         let mut pool = Self { shared, pushed: Vec::new(), helpers: Vec::new() };
         // One request at a time needs no helper.
         for _ in 0..if depth > 1 { depth } else { 0 } {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::bind::parse_lists;
-use super::layout::{Layout, NO_NODES, Request};
+use super::layout::{Allotment, LocalRanks, NO_NODES};
 use super::pools::Pool;
 use crate::environment::Variables;
 use crate::topology::{CpuSet, Machine};
@@ -21,18 +21,18 @@ pub fn applies(variables: &Variables) -> bool {
     names.iter().any(|name| variables.has(name))
 }
 
-pub fn layout(request: &Request<'_>, variables: &Variables) -> Result<Layout, String> {
+pub fn layout(request: &LocalRanks<'_>, variables: &Variables) -> Result<Allotment, String> {
     let (machine, ranks) = (request.machine, request.ranks);
     if variables.get(SWITCH).is_some_and(|value| value != "1") {
-        return Ok(Layout::loose(machine, ranks));
+        return Ok(Allotment::loose(machine, ranks));
     }
     if let Some(text) = variables.get(LISTS) {
         let lists = parse_lists(text).map_err(|cause| format!("{LISTS}: {cause}"))?;
         return request.as_listed(&lists, LISTS);
     }
     Ok(match Quotas::from(variables)?.allocate(machine, ranks) {
-        Ok(cpus) => Layout { cpus, warning: None },
-        Err(cause) => Layout::given_up(machine, ranks, &cause),
+        Ok(cpus) => Allotment { cpus, warning: None },
+        Err(cause) => Allotment::given_up(machine, ranks, &cause),
     })
 }
 
@@ -68,9 +68,12 @@ impl Quotas {
 
     /// Fills the nodes in order. An error is the cause for pinning nobody.
     fn allocate(&self, machine: &Machine, ranks: usize) -> Result<Vec<CpuSet>, String> {
-        let units = |pool: Pool| match self.whole_cores {
-            true => VecDeque::from(pool.cores),
-            false => pool.cpus.iter().map(|cpu| CpuSet::from_iter([cpu])).collect(),
+        let units = |pool: Pool| {
+            if self.whole_cores {
+                VecDeque::from(pool.cores)
+            } else {
+                pool.cpus.iter().map(|cpu| CpuSet::from_iter([cpu])).collect()
+            }
         };
         let mut free: Vec<_> =
             Pool::all_of(machine).ok_or(NO_NODES)?.into_iter().map(units).collect();

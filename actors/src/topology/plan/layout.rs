@@ -3,17 +3,17 @@
 use std::cmp::Reverse;
 
 use super::pools::{Pool, spread};
-use crate::topology::claims::Claim;
+use crate::topology::claims::CpuClaims;
 use crate::topology::{Assigned, CpuSet, Machine};
 
 /// Which CPUs each local rank gets, and anything that the user should know about it.
 #[derive(Debug)]
-pub struct Layout {
+pub struct Allotment {
     pub cpus: Vec<CpuSet>,
     pub warning: Option<String>,
 }
 
-impl Layout {
+impl Allotment {
     /// Every rank may run anywhere.
     pub fn loose(machine: &Machine, ranks: usize) -> Self {
         Self { cpus: vec![machine.allowed.clone(); ranks], warning: None }
@@ -28,7 +28,7 @@ impl Layout {
 pub const NO_NODES: &str = "this host lists no NUMA nodes";
 
 /// A job's ranks on one host.
-pub struct Request<'a> {
+pub struct LocalRanks<'a> {
     pub machine: &'a Machine,
     pub ranks: usize,
     /// The devices of the first ranks.
@@ -37,17 +37,17 @@ pub struct Request<'a> {
     pub unseen_neighbours: bool,
 }
 
-impl Request<'_> {
-    pub fn auto(&self, claims: &mut dyn Claim) -> Layout {
+impl LocalRanks<'_> {
+    pub fn auto(&self, claims: &mut dyn CpuClaims) -> Allotment {
         let (machine, ranks) = (self.machine, self.ranks);
-        let give_up = |cause: &str| Layout::given_up(machine, ranks, cause);
+        let give_up = |cause: &str| Allotment::given_up(machine, ranks, cause);
         if ranks > machine.allowed.len() {
             return give_up(&format!("{ranks} ranks share {}", machine.allowed.phrase()));
         }
         let pools = match Pool::all_of(machine) {
             Some(pools) if ranks > 1 || pools.len() > 1 => pools,
             None if ranks > 1 => return give_up(NO_NODES),
-            _ => return Layout::loose(machine, ranks),
+            _ => return Allotment::loose(machine, ranks),
         };
         let (wishes, mut warning) = self.wishes(&pools, |pool| pool.cpus.len());
         let small = ranks < pools.len() && wishes.iter().all(Option::is_none);
@@ -66,24 +66,24 @@ impl Request<'_> {
                  start more ranks, or pass --bind none"
             )));
         }
-        Layout { cpus, warning }
+        Allotment { cpus, warning }
     }
 
     /// Ranks stay near their devices, and the kernel finds them idle cores.
-    fn beside_another_job(&self, pools: &[Pool], wishes: &[Wish]) -> Layout {
+    fn beside_another_job(&self, pools: &[Pool], wishes: &[Wish]) -> Allotment {
         const CAUSE: &str = "another noderun job has pinned its ranks to the same CPUs";
         if wishes.iter().all(Option::is_none) {
-            return Layout::given_up(self.machine, self.ranks, CAUSE);
+            return Allotment::given_up(self.machine, self.ranks, CAUSE);
         }
         let near = |wish: &Wish| match wish {
             Some(near) => near.iter().map(|&pool| &pools[pool].cpus).collect(),
             None => self.machine.allowed.clone(),
         };
         let warning = Some(format!("ranks share the CPUs near their devices: {CAUSE}"));
-        Layout { cpus: wishes.iter().map(near).collect(), warning }
+        Allotment { cpus: wishes.iter().map(near).collect(), warning }
     }
 
-    pub fn one_core_each(&self, claims: &mut dyn Claim) -> Result<Layout, String> {
+    pub fn one_core_each(&self, claims: &mut dyn CpuClaims) -> Result<Allotment, String> {
         let (machine, ranks) = (self.machine, self.ranks);
         let pools = Pool::all_of(machine)
             .unwrap_or_else(|| vec![Pool::new(machine, machine.allowed.clone())]);
@@ -106,21 +106,21 @@ impl Request<'_> {
             }
             chosen
         });
-        Ok(Layout { cpus, warning })
+        Ok(Allotment { cpus, warning })
     }
 
-    pub fn one_node_each(&self, claims: &mut dyn Claim) -> Result<Layout, String> {
+    pub fn one_node_each(&self, claims: &mut dyn CpuClaims) -> Result<Allotment, String> {
         let pools = Pool::all_of(self.machine).ok_or_else(|| {
             format!("--bind numa cannot work: {NO_NODES}; pass --bind core or none")
         })?;
         let (wishes, warning) = self.wishes(&pools, |_| usize::MAX);
         let held = claim_pools(&pools, &wishes, claims).unwrap_or_else(|| every(&pools));
         let whole = |pool: &Pool, ranks| vec![pool.cpus.clone(); ranks];
-        Ok(Layout { cpus: self.deal(&pools, &choices(&wishes, &held), whole), warning })
+        Ok(Allotment { cpus: self.deal(&pools, &choices(&wishes, &held), whole), warning })
     }
 
     /// The user's own lists, which came from the option or variable `origin`.
-    pub fn as_listed(&self, lists: &[CpuSet], origin: &str) -> Result<Layout, String> {
+    pub fn as_listed(&self, lists: &[CpuSet], origin: &str) -> Result<Allotment, String> {
         let (allowed, ranks) = (&self.machine.allowed, self.ranks);
         let Some(lists) = lists.get(..ranks) else {
             return Err(format!(
@@ -130,7 +130,7 @@ impl Request<'_> {
             ));
         };
         match lists.iter().position(|list| !list.is_subset(allowed)) {
-            None => Ok(Layout { cpus: lists.to_vec(), warning: None }),
+            None => Ok(Allotment { cpus: lists.to_vec(), warning: None }),
             Some(rank) => Err(format!(
                 "{origin} gives local rank {rank} {}, which this job may not use; choose from {}",
                 lists[rank].without(allowed).phrase(),
@@ -194,7 +194,7 @@ fn choices(wishes: &[Wish], otherwise: &[usize]) -> Vec<Vec<usize>> {
 
 /// Claims the pools that ranks wish for, and one more for each other rank while there are any.
 /// It claims all of these or nothing, so that no job is squeezed into what another has left.
-fn claim_pools(pools: &[Pool], wishes: &[Wish], claims: &mut dyn Claim) -> Option<Vec<usize>> {
+fn claim_pools(pools: &[Pool], wishes: &[Wish], claims: &mut dyn CpuClaims) -> Option<Vec<usize>> {
     let is_wished = |pool: &usize| wishes.iter().flatten().any(|near| near.contains(pool));
     let (mut held, mut others): (Vec<_>, Vec<_>) = every(pools).into_iter().partition(is_wished);
     let indifferent = wishes.iter().filter(|wish| wish.is_none()).count();

@@ -13,11 +13,11 @@ use std::process::Command;
 
 use serde::{Deserialize, Serialize};
 
-use super::claims::{Claim, Claims};
+use super::claims::{CpuClaims, SocketClaims};
 use super::{Assigned, CpuSet, Machine, affinity};
 use crate::environment::Variables;
 pub use bind::Bind;
-pub(super) use layout::{Layout, Request};
+pub(super) use layout::{Allotment, LocalRanks};
 
 /// Tells a rank which CPUs its launcher had to share out.
 pub const HOST_CPUS: &str = "NODERUN_HOST_CPUS";
@@ -49,9 +49,10 @@ pub struct Placement {
 
 impl fmt::Display for Placement {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.pinned {
-            true => write!(formatter, "{}", self.cpus.phrase())?,
-            false => write!(formatter, "not pinned ({})", self.cpus.phrase())?,
+        if self.pinned {
+            write!(formatter, "{}", self.cpus.phrase())?;
+        } else {
+            write!(formatter, "not pinned ({})", self.cpus.phrase())?;
         }
         if let Some(node) = self.memory_node {
             write!(formatter, ", memory on node {node}")?;
@@ -60,19 +61,32 @@ impl fmt::Display for Placement {
     }
 }
 
+/// What a plan is wanted for.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PlanRequest {
+    /// How the ranks are pinned.
+    pub bind: Bind,
+    /// How many they are.
+    pub ranks: usize,
+    /// Several processes each work out this same plan. It then claims nothing, since they could not
+    /// tell each other's claims from another job's.
+    pub is_shared: bool,
+}
+
 /// Where all of a host's ranks run. Other jobs keep off their CPUs until it is dropped.
 #[derive(Debug)]
-pub struct Plan {
+pub struct HostPlan {
     /// The placements, by local rank.
     pub ranks: Vec<Placement>,
     /// Why the ranks are placed less well than they might be.
     pub warning: Option<String>,
     /// The CPUs that were shared out; none if the plan is only for show.
     pub(super) host_cpus: Option<CpuSet>,
-    pub(super) _claims: Claims,
+    pub(super) request: PlanRequest,
+    pub(super) _claims: SocketClaims,
 }
 
-impl Plan {
+impl HostPlan {
     /// Makes `command` start its program in the place of `local_rank`. Call it once the command's
     /// other variables are set.
     pub fn apply(&self, local_rank: usize, command: &mut Command) {
@@ -108,19 +122,19 @@ impl Plan {
     }
 }
 
-impl Request<'_> {
+impl LocalRanks<'_> {
     /// Lays the ranks out as `bind` says. BytePS's variables refine `auto`.
     pub fn layout(
         &self,
         bind: &Bind,
         variables: &Variables,
-        claims: &mut dyn Claim,
-    ) -> Result<Layout, String> {
+        claims: &mut dyn CpuClaims,
+    ) -> Result<Allotment, String> {
         match bind {
-            _ if self.ranks == 0 => Ok(Layout::loose(self.machine, 0)),
+            _ if self.ranks == 0 => Ok(Allotment::loose(self.machine, 0)),
             Bind::Auto if byteps::applies(variables) => byteps::layout(self, variables),
             Bind::Auto => Ok(self.auto(claims)),
-            Bind::None => Ok(Layout::loose(self.machine, self.ranks)),
+            Bind::None => Ok(Allotment::loose(self.machine, self.ranks)),
             Bind::Core => self.one_core_each(claims),
             Bind::Numa => self.one_node_each(claims),
             Bind::Lists(lists) => self.as_listed(lists, "--bind"),
@@ -162,7 +176,9 @@ fn as_cores(machine: &Machine, sets: &[CpuSet]) -> Vec<CpuSet> {
 /// How much of each set is its owner's, when what is in k sets counts as 1/k. From 1 to `most`.
 fn shares(sets: &[CpuSet], most: usize) -> Vec<usize> {
     let mut users: HashMap<usize, f64> = HashMap::new();
-    sets.iter().flat_map(CpuSet::iter).for_each(|id| *users.entry(id).or_default() += 1.0);
+    for id in sets.iter().flat_map(CpuSet::iter) {
+        *users.entry(id).or_default() += 1.0;
+    }
     // The margin keeps a sum such as six sixths from rounding down.
     let share = |set: &CpuSet| (set.iter().map(|id| 1.0 / users[&id]).sum::<f64>() + 1e-6) as usize;
     sets.iter().map(|set| share(set).min(most).max(1)).collect()

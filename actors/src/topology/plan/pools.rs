@@ -44,7 +44,9 @@ impl Pool {
             let mut counts = vec![cores.len() / ranks; ranks];
             let mut poorest: Vec<usize> = (0..ranks).collect();
             poorest.sort_by_key(|&rank| shares[rank].len());
-            poorest.into_iter().take(cores.len() % ranks).for_each(|rank| counts[rank] += 1);
+            for rank in poorest.into_iter().take(cores.len() % ranks) {
+                counts[rank] += 1;
+            }
             let mut cores = cores.into_iter();
             for (share, count) in shares.iter_mut().zip(counts) {
                 share.extend(cores.by_ref().take(count));
@@ -83,8 +85,12 @@ pub fn spread(pools: &[Pool], choices: &[Vec<usize>]) -> Vec<Vec<usize>> {
         }
         // Neighbouring ranks talk most, so they share a node.
         homes.sort_unstable();
-        homes.into_iter().zip(ranks).for_each(|(home, rank)| residents[home].push(rank));
+        for (home, rank) in homes.into_iter().zip(ranks) {
+            residents[home].push(rank);
+        }
     }
-    residents.iter_mut().for_each(|ranks| ranks.sort_unstable());
+    for ranks in &mut residents {
+        ranks.sort_unstable();
+    }
     residents
 }

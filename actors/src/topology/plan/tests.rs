@@ -13,7 +13,7 @@ struct Jobs {
     current: Vec<CpuSet>,
 }
 
-impl Claim for Jobs {
+impl CpuClaims for Jobs {
     fn take(&mut self, cpus: &CpuSet) -> bool {
         self.current.push(cpus.clone());
         !self.earlier.contains(cpus)
@@ -25,15 +25,15 @@ impl Claim for Jobs {
 }
 
 impl Jobs {
-    fn start(&mut self, request: &Request<'_>, bind: &str) -> Layout {
+    fn start(&mut self, request: &LocalRanks<'_>, bind: &str) -> Allotment {
         let layout = request.layout(&bind.parse().unwrap(), &Variables::default(), self).unwrap();
         self.earlier.append(&mut self.current);
         layout
     }
 }
 
-fn request(machine: &Machine, ranks: usize) -> Request<'_> {
-    Request { machine, ranks, devices: &[], unseen_neighbours: false }
+fn request(machine: &Machine, ranks: usize) -> LocalRanks<'_> {
+    LocalRanks { machine, ranks, devices: &[], unseen_neighbours: false }
 }
 
 fn gpus_near(cpus: impl IntoIterator<Item = CpuSet>) -> Vec<Assigned> {
@@ -45,11 +45,11 @@ fn gpus_near(cpus: impl IntoIterator<Item = CpuSet>) -> Vec<Assigned> {
     cpus.into_iter().enumerate().map(gpu).collect()
 }
 
-fn lay_out(request: &Request<'_>, bind: &str) -> Result<Layout, String> {
+fn lay_out(request: &LocalRanks<'_>, bind: &str) -> Result<Allotment, String> {
     request.layout(&bind.parse()?, &Variables::default(), &mut Idle)
 }
 
-fn lists(layout: &Layout) -> String {
+fn lists(layout: &Allotment) -> String {
     Bind::Lists(layout.cpus.clone()).to_string()
 }
 
@@ -137,7 +137,7 @@ fn ranks_go_beside_their_devices_while_there_is_room() {
     let mut machine = regular(2, 4, 1);
     let devices = &gpus_near(["4-7", "0-3", "4-7"].map(cpus));
     let place = |machine: &Machine, ranks, bind| {
-        let layout = lay_out(&Request { devices, ..request(machine, ranks) }, bind).unwrap();
+        let layout = lay_out(&LocalRanks { devices, ..request(machine, ranks) }, bind).unwrap();
         (lists(&layout), layout.warning.is_some())
     };
     assert_eq!(place(&machine, 3, "auto"), ("4-5:0-3:6-7".to_owned(), false));
@@ -161,7 +161,10 @@ fn small_jobs_take_different_nodes_until_none_is_left() {
     assert_eq!(lists(&jobs.start(&request(&machine, 1), "numa")), "6-7");
 
     let devices = &gpus_near(["2-3", "2-3"].map(cpus));
-    assert_eq!(lists(&jobs.start(&Request { devices, ..request(&machine, 2) }, "auto")), "2-3:2-3");
+    assert_eq!(
+        lists(&jobs.start(&LocalRanks { devices, ..request(&machine, 2) }, "auto")),
+        "2-3:2-3"
+    );
 }
 
 #[test]
@@ -175,7 +178,7 @@ fn jobs_bound_to_cores_take_different_ones() {
 #[test]
 fn a_small_job_that_cannot_see_its_neighbours_stays_loose() {
     let machine = regular(2, 2, 1);
-    let blind = |ranks| Request { unseen_neighbours: true, ..request(&machine, ranks) };
+    let blind = |ranks| LocalRanks { unseen_neighbours: true, ..request(&machine, ranks) };
     assert_eq!(lists(&lay_out(&blind(1), "auto").unwrap()), "0-3");
     assert_eq!(lists(&lay_out(&blind(2), "auto").unwrap()), "0-1:2-3");
 }
@@ -230,7 +233,7 @@ proptest! {
         let ranks = 1 + (fill * room as f64) as usize;
         let near = device_nodes.iter().map(|node| machine.nodes[node % nodes].cpus.clone());
         let devices = &gpus_near(near);
-        let layout = lay_out(&Request { devices, ..request(&machine, ranks) }, bind).unwrap();
+        let layout = lay_out(&LocalRanks { devices, ..request(&machine, ranks) }, bind).unwrap();
 
         let all: CpuSet = layout.cpus.iter().collect();
         prop_assert!(all.is_subset(&machine.allowed));

@@ -128,10 +128,8 @@ async fn visit(door: &Door, is_wanted: impl Fn(u64) -> bool) -> Result<Option<St
 }
 
 fn check_user(stream: &UnixStream) -> io::Result<()> {
-    match stream.peer_cred()?.uid() == geteuid().as_raw() {
-        true => Ok(()),
-        false => Err(io::Error::other("runs as another user")),
-    }
+    let is_own = stream.peer_cred()?.uid() == geteuid().as_raw();
+    if is_own { Ok(()) } else { Err(io::Error::other("runs as another user")) }
 }
 
 #[cfg(test)]

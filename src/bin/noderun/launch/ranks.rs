@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result};
-use noderun_actors::topology::Plan;
+use noderun_actors::topology::{HostPlan, PlanRequest};
 use noderun_actors::worker::children::{Console, Spec};
 use noderun_actors::{Member, Role, Roster, System, environment};
 
@@ -32,7 +32,7 @@ pub struct Ranks {
 
 /// A plan for the host, of which this launcher's ranks take the part from `first` on.
 pub struct Placement {
-    pub plan: Plan,
+    pub plan: HostPlan,
     pub first: usize,
 }
 
@@ -41,11 +41,16 @@ impl Placement {
         let (survey, bind) = (&setup.survey, setup.options.bind.clone().unwrap_or_default());
         let (plan, first) = match setup.layout.neighbours() {
             // Launchers that share their CPUs each work out the same plan for all of them.
-            (place, launchers @ 2..) if !survey.is_bound() => {
-                (survey.plan_alone(&bind, launchers.saturating_mul(count)), place * count)
-            }
+            (place, launchers @ 2..) if !survey.is_bound() => (
+                survey.plan(PlanRequest {
+                    bind,
+                    ranks: launchers.saturating_mul(count),
+                    is_shared: true,
+                }),
+                place * count,
+            ),
             _ if setup.options.dry_run => (survey.preview(&bind, count), 0),
-            _ => (survey.plan(&bind, count), 0),
+            _ => (survey.plan(PlanRequest { bind, ranks: count, is_shared: false }), 0),
         };
         Ok(Self { plan: plan.map_err(anyhow::Error::msg)?, first })
     }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use noderun::Node;
 use noderun_actors::environment::Variables;
-use noderun_actors::topology::{self, Bind, CpuSet, Describe, HostMap, Source};
+use noderun_actors::topology::{self, Bind, CpuSet, DescribeHost, HostMap, Source};
 use serde::{Deserialize, Serialize};
 
 use super::host::Host;
@@ -54,7 +54,7 @@ fn describe(node: &Node, source: Source, variables: &Variables) -> Result<HostMa
         false => variables.read("NODERUN_BIND", str::parse)?.unwrap_or_default(),
     };
     let ranks = variables.number("LOCAL_WORLD_SIZE")?.unwrap_or(1);
-    Ok(noderun::internal::describe_host(node, Describe { source, bind, ranks })?)
+    Ok(noderun::internal::describe_host(node, DescribeHost { bind, ranks })?)
 }
 
 impl Whereabouts {

@@ -181,7 +181,9 @@ impl Engine {
 
     /// Ends every stream; [`has_undelivered`](Self::has_undelivered) tells when that is done.
     pub fn finish_streams(&self) {
-        self.lock().all().for_each(|session| session.release_all());
+        for session in self.lock().all() {
+            session.release_all();
+        }
         self.transmit();
     }
 
@@ -196,7 +198,9 @@ impl Engine {
 
     /// Closes every connection and ends the engine's thread.
     pub fn stop(&self) {
-        self.lock().all().for_each(|session| session.close());
+        for session in self.lock().all() {
+            session.close();
+        }
         self.stopped.store(true, Ordering::Relaxed);
         self.lock().transmit();
         self.bell.ring();

@@ -104,12 +104,9 @@ impl Link for QuicLink {
     fn prepare_to_sleep(&mut self, waker: &Waker) -> Sleep<'_> {
         let mut sessions = self.engine.lock();
         let session = sessions.session(self.session);
-        match session
-            .is_ok_and(|session| session.watch(self.stream, self.starved, self.stuck, waker))
-        {
-            true => Sleep::UntilWoken,
-            false => Sleep::NotNow,
-        }
+        let may_sleep = session
+            .is_ok_and(|session| session.watch(self.stream, self.starved, self.stuck, waker));
+        if may_sleep { Sleep::UntilWoken } else { Sleep::NotNow }
     }
 }
 

@@ -15,26 +15,26 @@ use crate::link::{PathStats, closed};
 /// Bytes accepted beyond what the congestion window can send, so that it never runs dry.
 const SEND_AHEAD: u64 = 256 << 10;
 
-pub(super) struct Session {
+pub(super) struct QuicSession {
     pub connection: Connection,
     /// Something has happened that may call for a packet.
     pub stirred: bool,
     pub dialler: Option<oneshot::Sender<Result<(), ConnectionError>>>,
     lost: Option<ConnectionError>,
-    links: HashMap<StreamId, Watch>,
+    links: HashMap<StreamId, Readiness>,
     /// Streams of dropped links whose last bytes the peer has yet to acknowledge.
     finishing: HashSet<StreamId>,
 }
 
 /// What has happened on a stream since its link last found it empty or full.
 #[derive(Default)]
-struct Watch {
+struct Readiness {
     readable: bool,
     writable: bool,
     waker: Option<Waker>,
 }
 
-impl Watch {
+impl Readiness {
     fn note(&mut self, readable: bool, writable: bool) {
         self.readable |= readable;
         self.writable |= writable;
@@ -44,10 +44,16 @@ impl Watch {
     }
 }
 
-impl Session {
+impl QuicSession {
     pub fn new(connection: Connection) -> Self {
-        let (links, finishing) = Default::default();
-        Self { connection, stirred: true, dialler: None, lost: None, links, finishing }
+        Self {
+            connection,
+            stirred: true,
+            dialler: None,
+            lost: None,
+            links: HashMap::new(),
+            finishing: HashSet::new(),
+        }
     }
 
     /// Opens a stream that starts with `preface`, however busy the others keep the connection.
@@ -58,7 +64,7 @@ impl Session {
             stream.ok_or_else(|| io::Error::other("too many groups share the connection"))?;
         self.connection.set_send_window(u64::MAX);
         self.connection.send_stream(stream).write(preface).map_err(io::Error::other)?;
-        self.links.insert(stream, Watch::default());
+        self.links.insert(stream, Readiness::default());
         self.stirred = true;
         Ok(stream)
     }
@@ -131,7 +137,9 @@ impl Session {
     /// Ends every stream, as if all links were dropped.
     pub fn release_all(&mut self) {
         let streams: Vec<_> = self.links.keys().copied().collect();
-        streams.into_iter().for_each(|stream| self.release(stream));
+        for stream in streams {
+            self.release(stream);
+        }
     }
 
     /// Acts on the connection's events, and passes on the streams that the peer has opened.
@@ -149,7 +157,7 @@ impl Session {
                 }
                 Event::Stream(StreamEvent::Opened { .. }) => {
                     while let Some(stream) = self.connection.streams().accept(Dir::Bi) {
-                        self.links.insert(stream, Watch::default());
+                        self.links.insert(stream, Readiness::default());
                         opened(stream);
                     }
                     continue;
@@ -178,7 +186,9 @@ impl Session {
 
     fn lose(&mut self, reason: ConnectionError) {
         self.dialler.take().map(|dialler| dialler.send(Err(reason.clone())));
-        self.links.values_mut().for_each(|watch| watch.note(true, true));
+        for watch in self.links.values_mut() {
+            watch.note(true, true);
+        }
         self.finishing.clear();
         self.lost.get_or_insert(reason);
     }

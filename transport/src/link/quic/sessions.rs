@@ -13,7 +13,7 @@ use quinn_proto::{
     Transmit,
 };
 
-use super::session::Session;
+use super::session::QuicSession;
 use crate::NodeId;
 use crate::admission::{HANDSHAKE_TIMEOUT, MAX_HANDSHAKES};
 use crate::endpoint::{MAX_PAYLOAD, QuicSettings, payload_toward};
@@ -32,7 +32,7 @@ const SEND_UNITS: usize = 4;
 pub(crate) struct SessionId(u64);
 
 struct Entry {
-    session: Session,
+    session: QuicSession,
     handle: ConnectionHandle,
     born: Instant,
     /// The connection's next timer, as of its last change.
@@ -73,11 +73,11 @@ impl Sessions {
         })
     }
 
-    pub fn session(&mut self, id: SessionId) -> io::Result<&mut Session> {
+    pub fn session(&mut self, id: SessionId) -> io::Result<&mut QuicSession> {
         self.entries.get_mut(&id).map(|entry| &mut entry.session).ok_or_else(closed)
     }
 
-    pub fn all(&mut self) -> impl Iterator<Item = &mut Session> {
+    pub fn all(&mut self) -> impl Iterator<Item = &mut QuicSession> {
         self.entries.values_mut().map(|entry| &mut entry.session)
     }
 
@@ -92,7 +92,7 @@ impl Sessions {
         let id = SessionId(self.next_id);
         self.next_id += 1;
         self.by_handle.insert(handle, id);
-        let session = Session::new(connection);
+        let session = QuicSession::new(connection);
         self.entries.insert(id, Entry { session, handle, born: Instant::now(), due: None });
         id
     }

@@ -69,7 +69,7 @@ impl Word for atomic::AtomicU64 {
 }
 
 #[derive(Default)]
-struct Shared {
+struct Modelled {
     control: Control<atomic::AtomicU64>,
     cells: [Cell<atomic::AtomicU64>; CELLS],
     lines: [loom::cell::Cell<Vec<u8>>; LINES],
@@ -77,7 +77,7 @@ struct Shared {
 
 #[derive(Clone, Default)]
 struct Checked {
-    shared: Rc<Shared>,
+    shared: Rc<Modelled>,
     viewed: Vec<u8>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use quinn::{Connection, RecvStream};
+use quinn::RecvStream;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::task::JoinHandle;
 
@@ -12,8 +12,8 @@ use crate::{NodeId, codec};
 /// Unsent bytes per stream. Past this, messages are dropped.
 const MAX_QUEUED_BYTES: usize = 64 << 20;
 
-pub(super) struct Line {
-    pub connection: Connection,
+pub(super) struct Connection {
+    pub quic: quinn::Connection,
     urgent: Queue,
     ordinary: Queue,
 }
@@ -25,29 +25,29 @@ struct Queue {
 }
 
 /// Puts a greeted connection into service, until it closes.
-pub(super) fn start(control: &ControlPlane, peer: NodeId, connection: Connection) {
-    let line = Line {
-        urgent: Queue::start(connection.clone(), 1),
-        ordinary: Queue::start(connection.clone(), 0),
-        connection: connection.clone(),
+pub(super) fn start(control: &ControlPlane, peer: NodeId, quic: quinn::Connection) {
+    let connection = Connection {
+        urgent: Queue::start(quic.clone(), 1),
+        ordinary: Queue::start(quic.clone(), 0),
+        quic: quic.clone(),
     };
-    control.0.lines.lock().entry(peer).or_default().push(line);
+    control.0.connections.lock().entry(peer).or_default().push(connection);
     let control = control.clone();
     tokio::spawn(async move {
-        while let Ok(stream) = connection.accept_uni().await {
-            tokio::spawn(read(control.clone(), connection.clone(), stream));
+        while let Ok(stream) = quic.accept_uni().await {
+            tokio::spawn(read(control.clone(), quic.clone(), stream));
         }
-        let mut lines = control.0.lines.lock();
-        if let Some(rest) = lines.get_mut(&peer) {
-            rest.retain(|line| line.connection.stable_id() != connection.stable_id());
+        let mut connections = control.0.connections.lock();
+        if let Some(rest) = connections.get_mut(&peer) {
+            rest.retain(|connection| connection.quic.stable_id() != quic.stable_id());
             if rest.is_empty() {
-                lines.remove(&peer);
+                connections.remove(&peer);
             }
         }
     });
 }
 
-impl Line {
+impl Connection {
     pub fn send(&self, channel: Channel, frame: Vec<u8>) {
         let queue = if channel == Channel::Actors { &self.ordinary } else { &self.urgent };
         match queue.room.clone().try_acquire_many_owned(frame.len() as u32) {
@@ -57,7 +57,7 @@ impl Line {
     }
 
     pub fn close(&self) {
-        self.connection.close(0u32.into(), b"");
+        self.quic.close(0u32.into(), b"");
     }
 
     /// Takes no more messages. The tasks end when the peer has all that were sent.
@@ -67,11 +67,11 @@ impl Line {
 }
 
 impl Queue {
-    fn start(connection: Connection, priority: i32) -> Self {
+    fn start(quic: quinn::Connection, priority: i32) -> Self {
         let (frames, mut queued) = mpsc::unbounded_channel::<(Vec<u8>, _)>();
         let writer = tokio::spawn(async move {
             let mut next = Some(queued.recv().await?);
-            let mut stream = connection.open_uni().await.ok()?;
+            let mut stream = quic.open_uni().await.ok()?;
             stream.set_priority(priority).ok()?;
             while let Some((frame, _room)) = next {
                 stream.write_chunk(frame.into()).await.ok()?;
@@ -84,14 +84,14 @@ impl Queue {
     }
 }
 
-async fn read(control: ControlPlane, connection: Connection, mut stream: RecvStream) {
+async fn read(control: ControlPlane, quic: quinn::Connection, mut stream: RecvStream) {
     loop {
         match codec::read_frame(&mut stream).await {
             Ok(envelope) => control.receive(envelope).await,
             Err(codec::Error::Io(_)) => return,
             Err(cause) => {
-                tracing::warn!("bad frame from {}: {cause}", connection.remote_address());
-                return connection.close(1u32.into(), b"bad frame");
+                tracing::warn!("bad frame from {}: {cause}", quic.remote_address());
+                return quic.close(1u32.into(), b"bad frame");
             }
         }
     }

@@ -6,15 +6,15 @@ use std::ops::Range;
 
 use noderun_transport::NodeId;
 
-use super::message::{Claim, JobConfig, JoinRequest, LinkConfig};
-use crate::roster::show_numbers;
+use super::message::{JobConfig, JoinRequest, LinkConfig};
+use crate::roster::{Place, show_numbers};
 use crate::units::show_duration;
-use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, show_ranks};
+use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, Seat, Version, show_ranks};
 
 impl JobConfig {
-    /// Why a node that was started with these terms cannot take this place in any job.
-    pub fn fault(&self, claim: Claim) -> Option<String> {
-        let slots = if let Claim::Launcher { slots, .. } = claim { slots } else { None };
+    /// Why a node that was started with this config cannot take this place in any job.
+    pub fn fault(&self, seat: Seat) -> Option<String> {
+        let slots = if let Seat::Launcher { slots, .. } = seat { slots } else { None };
         let counts = [
             ("the world size", self.world_size),
             ("--nnodes", self.nnodes),
@@ -32,9 +32,9 @@ impl JobConfig {
                 self.servers
             ));
         }
-        let (name, number, count) = match claim {
-            Claim::Rank { rank } => ("rank", rank, self.world_size?),
-            Claim::Launcher { node_rank, .. } => ("node rank", node_rank?, self.nnodes?),
+        let (name, number, count) = match seat {
+            Seat::Rank { rank, .. } => ("rank", rank, self.world_size?),
+            Seat::Launcher { node_rank, .. } => ("node rank", node_rank?, self.nnodes?),
             _ => return None,
         };
         // An elastic job takes newcomers beyond its founders.
@@ -43,13 +43,15 @@ impl JobConfig {
             .then(|| format!("{name} {number} is out of range; it must be below {count}"))
     }
 
-    /// Why a node with the terms `theirs` cannot join a job with these.
+    /// Why a node with the config `theirs` cannot join a job with this config.
     pub(super) fn conflict(&self, theirs: &Self, founded: bool) -> Option<String> {
         let show = |count: Option<usize>| count.map_or("none".into(), |count| count.to_string());
         let may_grow = founded
             && self.min_world_size.is_some()
             && self.nnodes.is_some() == theirs.nnodes.is_some();
-        let sized = |terms: &Self| show(terms.world_size.or(self.world_size).or(theirs.world_size));
+        let sized = |job_config: &Self| {
+            show(job_config.world_size.or(self.world_size).or(theirs.world_size))
+        };
         let fields = [
             ("--nnodes", show(self.nnodes), show(theirs.nnodes), may_grow),
             ("world size", sized(self), sized(theirs), may_grow),
@@ -63,7 +65,7 @@ impl JobConfig {
 }
 
 impl LinkConfig {
-    /// Why a node with the link_config `theirs` cannot join a job with these.
+    /// Why a node with the config `theirs` cannot join a job with this config.
     pub(super) fn conflict(self, theirs: Self) -> Option<String> {
         if self.transport != theirs.transport {
             return Some(disagreement("--transport", self.transport, theirs.transport));
@@ -85,42 +87,42 @@ pub(super) enum Unfounded {
     Impossible(String),
 }
 
-/// The first roster, once a full set has applied. The founder comes first in `applicants`, and no
-/// two of them clash.
+/// The first roster, once a full set has asked to join. The founder comes first in `requests`, and
+/// no two of them clash.
 pub(super) fn found(
-    terms: &JobConfig,
-    applicants: &[&JoinRequest],
+    job_config: &JobConfig,
+    requests: &[&JoinRequest],
     job: u64,
     unix_s: u64,
 ) -> Result<Roster, Unfounded> {
-    let world_size = terms
+    let world_size = job_config
         .world_size
-        .or_else(|| applicants.iter().find_map(|applicant| applicant.terms.as_ref()?.world_size));
+        .or_else(|| requests.iter().find_map(|request| request.job_config.as_ref()?.world_size));
     let (noun, wanted) =
-        terms.nnodes.map_or(("rank", world_size.unwrap_or(1)), |hosts| ("node rank", hosts));
+        job_config.nnodes.map_or(("rank", world_size.unwrap_or(1)), |hosts| ("node rank", hosts));
     let mut places: Vec<Option<&JoinRequest>> = vec![None; wanted];
     let (mut members, mut unnumbered) = (Vec::new(), Vec::new());
-    for &applicant in applicants {
-        match applicant.claim {
-            Claim::Launcher { node_rank: Some(number), .. } | Claim::Rank { rank: number } => {
+    for &request in requests {
+        match request.seat {
+            Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
                 if let Some(place) = places.get_mut(number) {
-                    *place = Some(applicant);
+                    *place = Some(request);
                 }
             }
-            Claim::Launcher { node_rank: None, .. } => unnumbered.push(applicant),
-            Claim::Server { schedules, sums } => {
-                members.push(applicant.as_member(Role::Server { schedules, sums }))
+            Seat::Launcher { node_rank: None, .. } => unnumbered.push(request),
+            Seat::Server { schedules, sums } => {
+                members.push(request.as_member(Role::Server { schedules, sums }))
             }
-            Claim::Child { .. } => {}
+            Seat::Child { .. } => {}
         }
     }
-    for (place, applicant) in places.iter_mut().filter(|place| place.is_none()).zip(unnumbered) {
-        *place = Some(applicant);
+    for (place, request) in places.iter_mut().filter(|place| place.is_none()).zip(unnumbered) {
+        *place = Some(request);
     }
     let absent: Vec<usize> = (0..wanted).filter(|&number| places[number].is_none()).collect();
     if !absent.is_empty() {
         let (present, kind) =
-            (wanted - absent.len(), if terms.nnodes.is_some() { "hosts" } else { "ranks" });
+            (wanted - absent.len(), if job_config.nnodes.is_some() { "hosts" } else { "ranks" });
         let missing = show_numbers(noun, absent);
         return Err(Unfounded::Missing(format!(
             "{present} of {wanted} {kind} joined; missing: {missing}"
@@ -130,52 +132,55 @@ pub(super) fn found(
         .iter()
         .filter(|member| matches!(member.role, Role::Server { sums: true, .. }))
         .count();
-    if servers < terms.servers {
-        return Err(Unfounded::Missing(format!("{servers} of {} servers joined", terms.servers)));
+    if servers < job_config.servers {
+        return Err(Unfounded::Missing(format!(
+            "{servers} of {} servers joined",
+            job_config.servers
+        )));
     }
 
     let places: Vec<&JoinRequest> = places.into_iter().flatten().collect();
     let mut seats = BTreeMap::new();
-    if terms.nnodes.is_some() {
-        let slots: Vec<_> = places.iter().map(|applicant| slots_of(applicant)).collect();
+    if job_config.nnodes.is_some() {
+        let slots: Vec<_> = places.iter().map(|request| slots_of(request)).collect();
         seats = spread(world_size, &slots)
             .map_err(Unfounded::Impossible)?
             .into_iter()
             .enumerate()
             .collect();
     }
-    members.extend(places.iter().enumerate().map(|(number, applicant)| {
-        applicant.as_member(match seats.get(&number) {
+    members.extend(places.iter().enumerate().map(|(number, request)| {
+        request.as_member(match seats.get(&number) {
             Some(ranks) => Role::Launcher { node_rank: number, ranks: Range::clone(ranks) },
             None => Role::Rank { rank: number, launcher: None },
         })
     }));
-    members.sort_by_key(Member::order);
+    members.sort_by_key(Member::place);
     let world_size = seats.values().last().map_or(wanted, |ranks| ranks.end);
-    if let Some(least) = terms.min_world_size.filter(|&least| least > world_size) {
+    if let Some(least) = job_config.min_world_size.filter(|&least| least > world_size) {
         return Err(Unfounded::Impossible(format!(
             "--min-world-size {least} is above the world size, {world_size}"
         )));
     }
-    let ready = terms.nnodes.is_none();
+    let ready = job_config.nnodes.is_none();
     Ok(Roster {
         job,
         founded_unix_s: unix_s,
-        version: 1,
+        version: Version(1),
         epoch: ready.into(),
         ready,
         closing: false,
         world_size,
-        min_world_size: terms.min_world_size,
+        min_world_size: job_config.min_world_size,
         seats,
         members,
         losses: Vec::new(),
     })
 }
 
-fn slots_of(applicant: &JoinRequest) -> Option<usize> {
-    match applicant.claim {
-        Claim::Launcher { slots, .. } => slots,
+fn slots_of(request: &JoinRequest) -> Option<usize> {
+    match request.seat {
+        Seat::Launcher { slots, .. } => slots,
         _ => None,
     }
 }
@@ -216,7 +221,11 @@ impl<'a> Draft<'a> {
     pub fn new(before: &'a Roster) -> Self {
         Self {
             before,
-            next: Roster { version: before.version + 1, losses: Vec::new(), ..before.clone() },
+            next: Roster {
+                version: Version(before.version.0 + 1),
+                losses: Vec::new(),
+                ..before.clone()
+            },
         }
     }
 
@@ -237,21 +246,20 @@ impl<'a> Draft<'a> {
         self.next.closing = true;
     }
 
-    /// Adds an applicant if its place is free. `launcher` is the one that vouches for a child.
-    pub fn admit(&mut self, applicant: &JoinRequest, launcher: Option<NodeId>) {
+    /// Adds a joining node if its place is free. `launcher` is the one that vouches for a child.
+    pub fn admit(&mut self, request: &JoinRequest, launcher: Option<NodeId>) {
         let roster = &mut self.next;
-        let taken = |member: &Member| {
-            member.id == applicant.id || Claim::of(member).clashes_with(applicant.claim)
-        };
+        let taken =
+            |member: &Member| member.id == request.id || Some(member.place()) == request.place();
         if roster.members.iter().any(taken) {
             return;
         }
-        let role = match applicant.claim {
-            Claim::Rank { rank } | Claim::Child { rank } => Role::Rank { rank, launcher },
-            Claim::Server { schedules, sums } => Role::Server { schedules, sums },
-            Claim::Launcher { node_rank, slots } => {
+        let role = match request.seat {
+            Seat::Rank { rank, .. } | Seat::Child { rank, .. } => Role::Rank { rank, launcher },
+            Seat::Server { schedules, sums } => Role::Server { schedules, sums },
+            Seat::Launcher { node_rank, slots, .. } => {
                 let is_vacant = |&number: &usize| {
-                    roster.launchers().all(|launcher| launcher.order().1 != number as u64)
+                    roster.launchers().all(|launcher| launcher.place() != Place::NodeRank(number))
                 };
                 let node_rank = node_rank.or_else(|| (0..).find(is_vacant)).unwrap_or(0);
                 let count = slots.or(roster.seats.values().next().map(Range::len)).unwrap_or(1);
@@ -264,7 +272,7 @@ impl<'a> Draft<'a> {
                 Role::Launcher { node_rank, ranks }
             }
         };
-        let member = applicant.as_member(role);
+        let member = request.as_member(role);
         roster.world_size = roster.world_size.max(member.ranks().end);
         roster.members.push(member);
     }
@@ -275,7 +283,7 @@ impl<'a> Draft<'a> {
 
     pub fn finish(self) -> Roster {
         let Self { before, mut next } = self;
-        next.members.sort_by_key(Member::order);
+        next.members.sort_by_key(Member::place);
         let workers = |roster: &Roster| {
             roster.ranks().chain(roster.servers()).map(|member| member.id).collect::<Vec<_>>()
         };
