@@ -13,5 +13,9 @@ pub fn describe_host(node: &Node, request: DescribeHost) -> Result<HostMap> {
         system.roster().and_then(|roster| roster.member(system.id()).and_then(Member::launcher));
     let launcher = launcher.ok_or_else(|| Error::invalid("this rank has no launcher to ask"))?;
     let silent = |cause| Error::Aborted { message: format!("this rank's launcher {cause}") };
-    system.ask(launcher, request, ANSWER_TIMEOUT).map_err(silent)?.map_err(Error::invalid)
+    system
+        .rpc()
+        .ask_blocking(launcher, request, ANSWER_TIMEOUT)
+        .map_err(silent)?
+        .map_err(Error::invalid)
 }

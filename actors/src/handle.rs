@@ -9,12 +9,13 @@ use std::time::Instant;
 use noderun_transport::control::ControlPlane;
 use noderun_transport::{Contact, Fabric, Mesh, MeshId, NodeId};
 use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 
 use crate::membership::{Event, Membership};
 use crate::{Failure, Member, Roster, Rpc, Settings};
 
 /// The latest that a node knows of its job.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct View {
     /// The latest roster, once the node has joined.
     pub roster: Option<Arc<Roster>>,

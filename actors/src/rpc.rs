@@ -188,6 +188,17 @@ impl Rpc {
         replies
     }
 
+    /// [`ask`](Self::ask), from any thread but the node's own.
+    pub fn ask_blocking<M: Request>(
+        &self,
+        to: NodeId,
+        message: M,
+        timeout: Duration,
+    ) -> Result<M::Reply, RpcError> {
+        let rpc = self.clone();
+        self.run(async move { rpc.ask(to, message, timeout).await }).unwrap_or(Err(RpcError::Gone))
+    }
+
     /// Runs `task`, which must have a deadline, on the node's runtime and waits for it. `None`
     /// means that the node has stopped. Safe inside another runtime, unlike `block_on`.
     pub fn run<T: Send + 'static>(

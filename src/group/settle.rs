@@ -28,7 +28,7 @@ impl GroupState {
         let own = channel.log.report(number).recent.pop().map(|call| call.fields);
         let (started, mut pause) = (Instant::now(), FIRST_PAUSE);
         while let Some(&peer) = peers.last() {
-            let answer = system.ask(
+            let answer = system.rpc().ask_blocking(
                 channel.members[peer].id,
                 Describe(Some((channel.id, number))),
                 ANSWER_TIMEOUT,

@@ -130,7 +130,7 @@ impl Sweep<'_> {
         if !self.ended {
             let Lease { node, ref member, ticket, .. } = self.lease;
             let fetch = Fetch { ticket, known: self.report.runs_done() };
-            let news = self.lease.unpack(node.system().ask(
+            let news = self.lease.unpack(node.system().rpc().ask_blocking(
                 member.id,
                 fetch,
                 node.system().settings().call_timeout(),

@@ -6,9 +6,8 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::time::Duration;
 
-use noderun_actors::Seat;
 use noderun_actors::membership::{BEAT, Quorum};
-use noderun_actors::{NodeId, Roster};
+use noderun_actors::{NodeId, Roster, Seat};
 use noderun_transport::link::memory::Dice;
 
 use super::world::{Faults, HEARTBEAT_TIMEOUT, World};

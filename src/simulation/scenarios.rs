@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use noderun_actors::Seat;
-use noderun_actors::{Failure, Loss};
+use noderun_actors::{Failure, Loss, Seat};
 
 use super::world::{Faults, HEARTBEAT_TIMEOUT, World};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use noderun_actors::membership::message::{JoinRequest, Message};
-use noderun_actors::membership::{BEAT, Membership, Output, Quorum, Start};
+use noderun_actors::membership::{BEAT, Membership, Output, Quorum};
 use noderun_actors::{Event, Exit, ExitStatus, Failure, Member, NodeId, Roster, Seat, Settings};
 use noderun_transport::link::memory::{Dice, Network};
 
@@ -120,11 +120,8 @@ impl World {
         let me = JoinRequest::new(id, seat, &self.settings, process, Arc::default());
         let is_first =
             matches!(seat, Seat::Launcher { node_rank: Some(0), .. } | Seat::Rank { rank: 0, .. });
-        let mut membership = Membership::new(Start {
-            me,
-            founder: is_first.then_some((id.0, 0)),
-            settings: self.settings.clone(),
-        });
+        let founder = is_first.then_some((id.0, 0));
+        let mut membership = Membership::new(me, founder, self.settings.clone());
         if let Some(quorum) = self.quorum {
             membership = membership.with_quorum(quorum);
         }
@@ -208,8 +205,7 @@ impl World {
             |roster: &Arc<Roster>| roster.ranks().any(|rank| !self.reaches(node, rank.id));
         self.data.set_cut_off(
             node,
-            is_cut_off
-                && self.processes[node.0 as usize].membership.roster().is_some_and(is_divided),
+            is_cut_off && self.get(node).membership.roster().is_some_and(is_divided),
         );
         for _ in 0..PASSES {
             self.data.tick();
@@ -234,8 +230,7 @@ impl World {
                 Output::Event(Event::Failed(failure)) => self.at(node).failure = Some(failure),
                 Output::Event(Event::Dropped { rank }) if self.replaces_dropped_ranks => {
                     let is_it = |&id: &NodeId| {
-                        self.processes[id.0 as usize].seat == child(rank)
-                            && self.processes[id.0 as usize].host == node
+                        self.get(id).seat == child(rank) && self.get(id).host == node
                     };
                     if let Some(dropped) = self.everybody().into_iter().find(is_it) {
                         self.exit(dropped, ExitStatus::Signal(9));
@@ -306,7 +301,7 @@ impl World {
                 self.spawn(seat, Some(launcher));
             }
             // A frozen launcher acts on it when it next runs.
-            if self.processes[launcher.0 as usize].frozen_until <= self.now {
+            if self.get(launcher).frozen_until <= self.now {
                 self.carry_out(launcher);
             }
         }
@@ -360,14 +355,11 @@ impl World {
 
     /// The live launchers and direct ranks.
     pub fn hosts(&self) -> Vec<NodeId> {
-        self.everybody()
-            .into_iter()
-            .filter(|&id| self.processes[id.0 as usize].host == id)
-            .collect()
+        self.everybody().into_iter().filter(|&id| self.get(id).host == id).collect()
     }
 
     pub fn seat(&self, node: NodeId) -> Seat {
-        self.processes[node.0 as usize].seat
+        self.get(node).seat
     }
 
     pub fn launcher(&self, number: usize) -> NodeId {
@@ -397,7 +389,7 @@ impl World {
     }
 
     pub fn failure(&self, node: NodeId) -> Option<&Failure> {
-        self.processes[node.0 as usize].failure.as_ref()
+        self.get(node).failure.as_ref()
     }
 
     pub fn failures(&self) -> Vec<Failure> {
@@ -408,17 +400,17 @@ impl World {
         NodeId(self.processes.iter().rposition(|process| matches(process.seat)).unwrap() as u64)
     }
 
+    fn get(&self, node: NodeId) -> &Process {
+        &self.processes[node.0 as usize]
+    }
+
     fn at(&mut self, node: NodeId) -> &mut Process {
         &mut self.processes[node.0 as usize]
     }
 
     fn reaches(&self, from: NodeId, to: NodeId) -> bool {
-        let side = |node: NodeId| {
-            self.processes[self.processes[node.0 as usize].host.0 as usize]
-                .cut_off_until
-                .max(self.now)
-        };
-        side(from) == side(to) && self.processes[to.0 as usize].is_alive
+        let side = |node| self.get(self.get(node).host).cut_off_until.max(self.now);
+        side(from) == side(to) && self.get(to).is_alive
     }
 
     fn after_delay(&mut self, node: NodeId, happening: Happening) {

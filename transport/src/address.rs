@@ -48,19 +48,24 @@ pub fn has_route(address: SocketAddr) -> bool {
     connected_udp(address).is_ok()
 }
 
+/// Each address of an interface that is up, with the interface's name. Link-local IPv6 addresses
+/// are left out.
+pub fn interfaces() -> io::Result<Vec<(String, IpAddr)>> {
+    let up = nix::ifaddrs::getifaddrs()?.filter(|it| it.flags.contains(InterfaceFlags::IFF_UP));
+    let named = up.filter_map(|interface| {
+        let address = interface.address?;
+        let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
+        let v6 = address.as_sockaddr_in6().map(|address| address.ip());
+        let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
+        Some((interface.interface_name, v4.or(v6)?))
+    });
+    Ok(named.collect())
+}
+
 /// The addresses to advertise: those of the interfaces that match `filter` (a name or a CIDR
 /// block), with the one that routes to `toward` first.
 pub fn local_ips(filter: Option<&str>, toward: &[SocketAddr]) -> io::Result<Vec<IpAddr>> {
-    let interfaces: Vec<(String, IpAddr)> = nix::ifaddrs::getifaddrs()?
-        .filter(|interface| interface.flags.contains(InterfaceFlags::IFF_UP))
-        .filter_map(|interface| {
-            let address = interface.address?;
-            let v4 = address.as_sockaddr_in().map(|address| address.ip().into());
-            let v6 = address.as_sockaddr_in6().map(|address| address.ip());
-            let v6 = v6.filter(|ip| !ip.is_unicast_link_local()).map(IpAddr::from);
-            Some((interface.interface_name, v4.or(v6)?))
-        })
-        .collect();
+    let interfaces = interfaces()?;
     let wanted = |(name, ip): &&(String, IpAddr)| match filter {
         Some(filter) => name == filter || in_block(*ip, filter),
         None => !ip.is_loopback(),

@@ -24,7 +24,7 @@ pub(super) struct Coordination {
     /// Launchers, servers and direct ranks that wait for a place.
     requests: BTreeMap<NodeId, (JoinRequest, Arrival)>,
     arrivals: u64,
-    /// A scheduler has no job config of its own, and keeps the config with which it founded the job.
+    /// A scheduler has no job config of its own, and adopts the config that founded the job.
     adopted_config: Option<JobConfig>,
     /// Each launcher's latest word on its ranks that are not members.
     outsiders: BTreeMap<NodeId, Outsiders>,

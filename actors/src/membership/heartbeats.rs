@@ -31,7 +31,7 @@ impl Membership {
         changed
     }
 
-    /// Whether `from` is a member, and has this node's roster. If not, whichever is behind catches up.
+    /// Whether `from` is a member with this node's roster. If not, whichever is behind catches up.
     pub(super) fn is_current(&mut self, from: NodeId, version: Version) -> bool {
         match &self.roster {
             None => self.send_join_request(from, None),
@@ -47,8 +47,7 @@ impl Membership {
     }
 
     pub(super) fn send_heartbeats(&mut self) {
-        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
-        for node in neighbours {
+        for node in self.liveness.watched() {
             self.send_heartbeat(node);
         }
     }

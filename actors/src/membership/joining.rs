@@ -157,8 +157,8 @@ impl Membership {
             }
             if !for_all && self.is_coordinator() && !self.is_over() {
                 // It has nobody to report to, and any of these may be next.
-                let others = self.liveness.watched().filter(|&node| !self.is_my_child(node));
-                let others: Vec<NodeId> = others.collect();
+                let mut others = self.liveness.watched();
+                others.retain(|&node| !self.is_my_child(node));
                 for node in others {
                     self.send(node, Message::Resign);
                 }

@@ -38,8 +38,8 @@ impl Liveness {
         }
     }
 
-    pub fn watched(&self) -> impl Iterator<Item = NodeId> {
-        self.last_heard.keys().copied()
+    pub fn watched(&self) -> Vec<NodeId> {
+        self.last_heard.keys().copied().collect()
     }
 
     pub fn is_watched(&self, node: NodeId) -> bool {

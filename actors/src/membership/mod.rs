@@ -73,16 +73,6 @@ pub enum Output {
 /// Whether these voters suffice to choose the roster that follows this roster.
 pub type Quorum = fn(&Roster, &BTreeSet<NodeId>) -> bool;
 
-/// What a [`Membership`] starts from.
-pub struct Start {
-    /// This node.
-    pub me: JoinRequest,
-    /// If it is the one to found the job: a random job id, and the time.
-    pub founder: Option<(u64, u64)>,
-    /// For the timeouts.
-    pub settings: Settings,
-}
-
 #[derive(Debug)]
 enum Phase {
     Active,
@@ -121,13 +111,14 @@ pub struct Membership {
 }
 
 impl Membership {
-    /// A node that is about to found a job or join one.
-    pub fn new(start: Start) -> Self {
+    /// A node that is about to found a job or join one. A `founder` has a random job id, and the
+    /// Unix time in seconds.
+    pub fn new(me: JoinRequest, founder: Option<(u64, u64)>, settings: Settings) -> Self {
         let mut membership = Self {
-            liveness: Liveness::new(start.settings.silence_timeout()),
-            coordination: Coordination::new(start.founder),
-            me: start.me,
-            settings: start.settings,
+            liveness: Liveness::new(settings.silence_timeout()),
+            coordination: Coordination::new(founder),
+            me,
+            settings,
             phase: Phase::Active,
             roster: None,
             done: BTreeSet::new(),
@@ -386,8 +377,7 @@ impl Membership {
     fn stop(&mut self, event: Event, phase: Phase) {
         self.outputs.push(Output::Event(event));
         self.phase = phase;
-        let neighbours: Vec<NodeId> = self.liveness.watched().collect();
-        for node in neighbours {
+        for node in self.liveness.watched() {
             self.answer_when_over(node);
         }
     }

@@ -4,9 +4,9 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use actix::{ActorFutureExt, AsyncContext, Context, Handler, WrapFuture};
+use actix::{ActorFutureExt, AsyncContext, Context, WrapFuture};
 
-use super::{Command, Supervisor};
+use super::{Supervisor, SupervisorHandle};
 use crate::iobench::IoBench;
 use crate::mailbox::Mailbox;
 use crate::membership::message::FailureReport;
@@ -23,7 +23,7 @@ const MAX_REBUILDS: usize = 3;
 #[derive(Clone)]
 pub(crate) struct Actors {
     pub topology: TopologyHandle,
-    pub worker: WorkerHandle,
+    pub worker: Arc<WorkerHandle>,
     pub iobench: Mailbox<IoBench>,
     pub profiling: Arc<Station>,
 }
@@ -32,7 +32,7 @@ impl Actors {
     pub(super) fn new(node: &NodeHandle) -> Self {
         Self {
             topology: TopologyHandle { mailbox: Mailbox::default(), rpc: node.rpc().clone() },
-            worker: WorkerHandle::default(),
+            worker: Arc::default(),
             iobench: Mailbox::default(),
             profiling: Arc::new(Station::new(node.clone())),
         }
@@ -43,8 +43,8 @@ impl Supervisor {
     /// The actors share a thread with the heartbeats, so their handlers must not block.
     pub(super) fn start_actors(&self, context: &mut Context<Self>) {
         let Actors { topology, worker, iobench, profiling } = self.actors.clone();
-        let (node, supervisor) = (self.node.clone(), context.address());
-        let report = Rc::new(move |report| supervisor.do_send(Command::Report(report)));
+        let (node, supervisor) = (self.node.clone(), SupervisorHandle(context.address()));
+        let report = Rc::new(move |report| supervisor.report(report));
         self.supervise(topology.mailbox, Topology::default, 0, context);
         self.supervise(iobench, IoBench::default, 0, context);
         let mailbox = worker.mailbox.clone();
@@ -75,7 +75,8 @@ impl Supervisor {
             let failure = Failure::Aborted(format!(
                 "process {pid} on {host} failed: its {name} actor panicked {panics} times ({panic})"
             ));
-            supervisor.handle(Command::Report(FailureReport::fatal(failure)), context);
+            supervisor.membership.handle_report(FailureReport::fatal(failure));
+            supervisor.carry_out(context);
         }));
     }
 }

@@ -12,33 +12,43 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context, Handler, WrapFuture};
 use noderun_transport::control::{Channel, Routes};
-use noderun_transport::{NodeId, codec};
 
 pub(crate) use self::actors::Actors;
 pub(crate) use self::rendezvous::{Listener, meet};
 use crate::membership::message::{FailureReport, Message};
 use crate::membership::{BEAT, Event, Membership, Output};
-use crate::{Exit, Failure, NodeHandle, Version};
+use crate::{Failure, NodeHandle, NodeId, Version};
 
 const DIAL_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// All that can happen to a node's membership. One mailbox keeps it in order.
-pub(crate) enum Command {
-    Received(NodeId, noderun_transport::Bytes),
-    Connected(NodeId),
-    Unanswered(String),
-    Gone(NodeId),
-    Report(FailureReport),
-    RankExited { rank: usize, exit: Exit, restarts: bool },
-    Finish,
-    Resign,
-}
+/// A call of one of the state machine's inputs. One mailbox keeps them all in order.
+struct Input(Box<dyn FnOnce(&mut Membership) + Send>);
 
-impl actix::Message for Command {
+impl actix::Message for Input {
     type Result = ();
 }
 
-pub(crate) struct Supervisor {
+/// The way to the supervisor, from any thread.
+#[derive(Clone)]
+pub(crate) struct SupervisorHandle(Addr<Supervisor>);
+
+impl SupervisorHandle {
+    /// Has the supervisor pass an input to its membership.
+    pub fn tell(&self, input: impl FnOnce(&mut Membership) + Send + 'static) {
+        self.0.do_send(Input(Box::new(input)));
+    }
+
+    /// The same, but it waits until the input is handled, so that a peer cannot fill the mailbox.
+    pub async fn feed(&self, input: impl FnOnce(&mut Membership) + Send + 'static) {
+        let _ = self.0.send(Input(Box::new(input))).await;
+    }
+
+    pub fn report(&self, report: FailureReport) {
+        self.tell(|membership| membership.handle_report(report));
+    }
+}
+
+struct Supervisor {
     membership: Membership,
     node: NodeHandle,
     actors: Actors,
@@ -48,32 +58,32 @@ pub(crate) struct Supervisor {
     routed_for: (Version, Option<NodeId>),
 }
 
-impl Supervisor {
-    /// Starts all five actors on this thread.
-    pub fn launch(membership: Membership, node: NodeHandle) -> (Addr<Self>, Actors) {
-        let actors = Actors::new(&node);
-        let supervisor = Self {
-            membership,
-            node: node.clone(),
-            actors: actors.clone(),
-            last_tick: Instant::now(),
-            dialling: HashSet::new(),
-            routed_for: (Version(0), None),
-        };
-        let mut context = Context::new();
-        let address = context.address();
-        supervisor.start_actors(&mut context);
-        let life = actix::spawn(context.into_future(supervisor));
-        // A rebuilt supervisor would have forgotten its promises.
-        actix::spawn(async move {
-            if let Err(panic) = life.await {
-                let cause = format!("this node's supervisor panicked ({panic})");
-                node.shut_down(Failure::Aborted(cause));
-            }
-        });
-        (address, actors)
-    }
+/// Starts all five actors on this thread.
+pub(crate) fn start(membership: Membership, node: NodeHandle) -> (SupervisorHandle, Actors) {
+    let actors = Actors::new(&node);
+    let supervisor = Supervisor {
+        membership,
+        node: node.clone(),
+        actors: actors.clone(),
+        last_tick: Instant::now(),
+        dialling: HashSet::new(),
+        routed_for: (Version(0), None),
+    };
+    let mut context = Context::new();
+    let handle = SupervisorHandle(context.address());
+    supervisor.start_actors(&mut context);
+    let life = actix::spawn(context.into_future(supervisor));
+    // A rebuilt supervisor would have forgotten its promises.
+    actix::spawn(async move {
+        if let Err(panic) = life.await {
+            let cause = format!("this node's supervisor panicked ({panic})");
+            node.shut_down(Failure::Aborted(cause));
+        }
+    });
+    (handle, actors)
+}
 
+impl Supervisor {
     fn carry_out(&mut self, context: &mut Context<Self>) {
         // Before any event, so that whoever hears of a roster can reach its members.
         self.update_routes();
@@ -120,7 +130,8 @@ impl Supervisor {
             context.spawn(dial.into_actor(self).map(move |outcome, supervisor, context| {
                 supervisor.dialling.remove(&to);
                 if outcome.is_ok() {
-                    supervisor.handle(Command::Connected(to), context);
+                    supervisor.membership.handle_connected(to);
+                    supervisor.carry_out(context);
                 }
             }));
         }
@@ -144,28 +155,11 @@ impl Actor for Supervisor {
     }
 }
 
-impl Handler<Command> for Supervisor {
+impl Handler<Input> for Supervisor {
     type Result = ();
 
-    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
-        let membership = &mut self.membership;
-        match command {
-            Command::Received(from, body) => match codec::decode(&body) {
-                Ok(message) => membership.handle_message(from, message),
-                Err(cause) => {
-                    tracing::warn!("node {from} sent a malformed membership message: {cause}")
-                }
-            },
-            Command::Connected(node) => membership.handle_connected(node),
-            Command::Unanswered(reason) => membership.handle_unanswered(reason),
-            Command::Gone(node) => membership.handle_gone(node),
-            Command::Report(report) => membership.handle_report(report),
-            Command::RankExited { rank, exit, restarts } => {
-                membership.handle_rank_exit(rank, exit, restarts)
-            }
-            Command::Finish => membership.finish(),
-            Command::Resign => membership.resign(),
-        }
+    fn handle(&mut self, Input(input): Input, context: &mut Context<Self>) {
+        input(&mut self.membership);
         self.carry_out(context);
     }
 }

@@ -4,12 +4,10 @@ use std::io;
 use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::time::Duration;
 
-use actix::Addr;
 use noderun_transport::DialError;
 use noderun_transport::address::{self, Binding};
-use noderun_transport::control::ControlPlane;
 
-use super::{Command, Supervisor};
+use super::SupervisorHandle;
 use crate::membership::message::FailureReport;
 use crate::{Config, Failure, NodeHandle, Seat};
 
@@ -174,11 +172,11 @@ pub(crate) async fn meet(
     config: Config,
     held_port: Option<String>,
     node: NodeHandle,
-    supervisor: Addr<Supervisor>,
+    supervisor: SupervisorHandle,
 ) {
-    let control: &ControlPlane = node.control();
+    let control = node.control();
     let mut timeout = FIRST_TIMEOUT;
-    let fail = |failure| supervisor.do_send(Command::Report(FailureReport::fatal(failure)));
+    let fail = |failure| supervisor.report(FailureReport::fatal(failure));
     while node.is_joining() {
         let addresses = resolve(&entry).await;
         let outcome = match &addresses {
@@ -193,7 +191,7 @@ pub(crate) async fn meet(
             (Ok((peer, _)), _) if peer == control.id() => return control.close(peer),
             (Ok((peer, address)), _) => {
                 node.note_rendezvous(address);
-                supervisor.do_send(Command::Connected(peer));
+                supervisor.tell(move |membership| membership.handle_connected(peer));
                 while node.is_joining() && control.is_neighbour(peer) {
                     tokio::time::sleep(PAUSE).await;
                 }
@@ -217,7 +215,7 @@ pub(crate) async fn meet(
                     "cannot reach the rendezvous: {cause}. Give --rendezvous an address of host 0 that this host has a route to"
                 )));
             }
-            (Err(cause), _) => supervisor.do_send(Command::Unanswered(cause.to_string())),
+            (Err(cause), _) => supervisor.tell(move |it| it.handle_unanswered(cause.to_string())),
         }
         tokio::time::sleep(PAUSE).await;
         timeout = (timeout + PAUSE * 4).min(LONGEST_TIMEOUT);

@@ -4,14 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, SystemTime};
 
-use actix::Addr;
+use noderun_transport::codec::decode;
 use noderun_transport::control::{Channel, ControlPlane, Event};
 use noderun_transport::{Contact, Fabric, FabricConfig, Identity, address, random_u64};
 use tokio::sync::oneshot;
 
+use super::System;
 use crate::membership::message::{JobConfig, JoinRequest};
-use crate::membership::{BEAT, Membership, Start};
-use crate::supervisor::{Actors, Command, Listener, Supervisor, meet};
+use crate::membership::{BEAT, Membership};
+use crate::supervisor::{self, Listener, SupervisorHandle, meet};
 use crate::units::show_duration;
 use crate::worker::status;
 use crate::{Config, Failure, NodeHandle, Seat};
@@ -19,31 +20,22 @@ use crate::{Config, Failure, NodeHandle, Seat};
 /// How long the last messages get to arrive.
 const GOODBYE_TIMEOUT: Duration = Duration::from_millis(300);
 
-pub(super) struct Assembled {
-    pub node: NodeHandle,
-    pub supervisor: Addr<Supervisor>,
-    pub actors: Actors,
-    pub address: SocketAddr,
-}
-
 pub(super) fn run(
     config: Config,
-    assembled: &mpsc::Sender<Result<Assembled, Failure>>,
+    assembled: &mpsc::Sender<Result<System, String>>,
     stopped: oneshot::Receiver<()>,
 ) {
     let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
         Ok(runtime) => runtime,
         Err(cause) => {
-            return drop(
-                assembled.send(Err(Failure::Setup(format!("cannot start a runtime: {cause}")))),
-            );
+            return drop(assembled.send(Err(format!("cannot start a runtime: {cause}"))));
         }
     };
     let tasks = tokio::task::LocalSet::new();
     tasks.block_on(&runtime, async {
         let outcome = assemble(config);
-        let node = outcome.as_ref().ok().map(|assembled| assembled.node.clone());
-        let _ = assembled.send(outcome.map_err(Failure::Setup));
+        let node = outcome.as_ref().ok().map(|system| system.node.clone());
+        let _ = assembled.send(outcome);
         let Some(node) = node else { return };
         let _ = stopped.await;
         node.shut_down(Failure::Aborted("this node has left the job".into()));
@@ -59,7 +51,7 @@ pub(super) fn run(
     runtime.shutdown_background();
 }
 
-fn assemble(config: Config) -> Result<Assembled, String> {
+fn assemble(config: Config) -> Result<System, String> {
     let job_config = JobConfig::new(config.seat, &config.settings);
     if let Some(fault) = job_config.and_then(|job| job.fault(config.seat)) {
         return Err(fault);
@@ -84,9 +76,9 @@ fn assemble(config: Config) -> Result<Assembled, String> {
     let me = JoinRequest::new(node.id(), config.seat, &config.settings, process, contact);
     let founder = is_founder
         .then(|| (random_u64(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())));
-    let membership = Membership::new(Start { me, founder, settings: config.settings.clone() });
+    let membership = Membership::new(me, founder, config.settings.clone());
 
-    let (supervisor, actors) = Supervisor::launch(membership, node.clone());
+    let (supervisor, actors) = supervisor::start(membership, node.clone());
     actix::spawn(deliver(events, node.clone(), supervisor.clone()));
     for (index, entry) in targets.into_iter().enumerate() {
         let held_port = held_port.clone().filter(|_| index == 0);
@@ -98,7 +90,8 @@ fn assemble(config: Config) -> Result<Assembled, String> {
         status::listen(&node);
     }
 
-    Ok(Assembled { node, supervisor, actors, address })
+    let is_rank = matches!(config.seat, Seat::Rank { .. } | Seat::Child { .. });
+    Ok(System { node, supervisor, actors, address, is_rank, thread: None.into() })
 }
 
 type Events = tokio::sync::mpsc::Receiver<Event>;
@@ -131,38 +124,37 @@ fn open_planes(
     };
     // A child was started by the launcher that it dials, so it cannot be in the wrong job.
     let job = (!matches!(config.seat, Seat::Child { .. })).then_some(job);
-    let (control, events) = ControlPlane::new(socket, identity.clone(), job.clone(), idle_timeout)?;
+    let (control, events) = ControlPlane::new(socket, identity, job.clone(), idle_timeout)?;
     if job.is_some() {
         control.listen(lifelines)?;
     }
     let has_links =
         !matches!(config.seat, Seat::Launcher { .. } | Seat::Server { sums: false, .. });
-    let fabric =
-        FabricConfig { identity, transport: settings.transport, binding, rendezvous, idle_timeout };
+    let fabric = FabricConfig { transport: settings.transport, binding, rendezvous };
     let fabric =
         has_links.then(|| Fabric::start(fabric, control.clone(), &mut contact)).transpose()?;
     Ok((NodeHandle::new(control, fabric, Arc::new(contact), settings.clone()), events, inside))
 }
 
 /// Hands each control message to whoever it is for.
-async fn deliver(mut events: Events, node: NodeHandle, supervisor: Addr<Supervisor>) {
+async fn deliver(mut events: Events, node: NodeHandle, supervisor: SupervisorHandle) {
     while let Some(event) = events.recv().await {
-        let command = match event {
-            Event::Message { from, channel: Channel::Membership, body } => {
-                Command::Received(from, body)
-            }
-            Event::Gone(peer) => Command::Gone(peer),
+        match event {
+            Event::Gone(peer) => supervisor.feed(move |it| it.handle_gone(peer)).await,
+            Event::Message { from, channel: Channel::Membership, body } => match decode(&body) {
+                Ok(message) => supervisor.feed(move |it| it.handle_message(from, message)).await,
+                Err(cause) => {
+                    tracing::warn!("node {from} sent a malformed membership message: {cause}");
+                }
+            },
             Event::Message { channel: Channel::Links, body, .. } => {
                 if let Some(fabric) = node.fabric() {
                     fabric.receive_signal(&body);
                 }
-                continue;
             }
             Event::Message { from, channel: Channel::Actors, body } => {
                 node.rpc().receive(from, &body);
-                continue;
             }
-        };
-        let _ = supervisor.send(command).await;
+        }
     }
 }

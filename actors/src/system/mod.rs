@@ -8,17 +8,16 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use actix::Addr;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use self::assembly::Assembled;
+use crate::membership::Membership;
 use crate::membership::message::FailureReport;
 use crate::profiling::Station;
-use crate::supervisor::{Actors, Command, Supervisor};
+use crate::supervisor::{Actors, SupervisorHandle};
 use crate::topology::TopologyHandle;
 use crate::worker::WorkerHandle;
-use crate::{Config, Exit, Failure, NodeHandle, NodeId, Request, Roster, RpcError, Seat, View};
+use crate::{Config, Exit, Failure, NodeHandle, Roster, View};
 
 /// Membership has deadlines of its own. This one only guards against a node that has none left.
 const BACKSTOP: Duration = Duration::from_secs(10);
@@ -26,7 +25,7 @@ const BACKSTOP: Duration = Duration::from_secs(10);
 /// A running node. No method needs a runtime, and all are safe to call inside one.
 pub struct System {
     node: NodeHandle,
-    supervisor: Addr<Supervisor>,
+    supervisor: SupervisorHandle,
     actors: Actors,
     address: SocketAddr,
     is_rank: bool,
@@ -46,15 +45,14 @@ impl System {
     pub fn start(config: Config) -> Result<Self, Failure> {
         let (assembled, outcome) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
-        let is_rank = matches!(config.seat, Seat::Rank { .. } | Seat::Child { .. });
         let thread = std::thread::Builder::new()
             .name("noderun-node".into())
             .spawn(move || assembly::run(config, &assembled, stopped))
             .map_err(|cause| Failure::Setup(format!("cannot start the node's thread: {cause}")))?;
-        let Assembled { node, supervisor, actors, address } =
-            outcome.recv().map_err(|_| Failure::Setup("the node's thread panicked".into()))??;
-        let thread = Mutex::new(Some((stop, thread)));
-        Ok(Self { node, supervisor, actors, address, is_rank, thread })
+        let system = outcome.recv().unwrap_or_else(|_| Err("the node's thread panicked".into()));
+        let system = system.map_err(Failure::Setup)?;
+        *system.thread.lock() = Some((stop, thread));
+        Ok(system)
     }
 
     /// Where processes on this host reach the node.
@@ -95,18 +93,6 @@ impl System {
         })
     }
 
-    /// Asks any member, this node included.
-    pub fn ask<M: Request>(
-        &self,
-        to: NodeId,
-        message: M,
-        timeout: Duration,
-    ) -> Result<M::Reply, RpcError> {
-        let rpc = self.rpc().clone();
-        let asking = async move { rpc.ask(to, message, timeout).await };
-        self.rpc().run(asking).unwrap_or(Err(RpcError::Gone))
-    }
-
     /// Ends the job on all hosts, unless an earlier cause has.
     pub fn fail(&self, failure: Failure) {
         self.report(FailureReport::fatal(failure));
@@ -114,26 +100,26 @@ impl System {
 
     /// Reports trouble that an elastic job may survive.
     pub fn report(&self, report: FailureReport) {
-        self.supervisor.do_send(Command::Report(report));
+        self.supervisor.report(report);
     }
 
     /// For a launcher: one of its ranks has ended, and `restarts` or not. Tell of every exit, and
     /// before starting the rank again.
     pub fn rank_exited(&self, rank: usize, exit: Exit, restarts: bool) {
-        self.supervisor.do_send(Command::RankExited { rank, exit, restarts });
+        self.supervisor.tell(move |membership| membership.handle_rank_exit(rank, exit, restarts));
     }
 
     /// For a launcher: all of its ranks have ended. [`Event::Finished`](crate::Event) follows once
     /// every launcher has said so.
     pub fn done(&self) {
-        self.supervisor.do_send(Command::Finish);
+        self.supervisor.tell(Membership::finish);
     }
 
     /// Leaves the job, stops the node and frees its ports. A rank leaves in good order; any other
     /// node that leaves before the job's end counts as lost.
     pub fn leave(&self) {
         let Some((stop, thread)) = self.thread.lock().take() else { return };
-        self.supervisor.do_send(if self.is_rank { Command::Finish } else { Command::Resign });
+        self.supervisor.tell(if self.is_rank { Membership::finish } else { Membership::resign });
         self.wait_for(Instant::now() + BACKSTOP, |view| view.is_over.then_some(()));
         drop(stop);
         if thread.thread().id() != std::thread::current().id() {
@@ -153,8 +139,8 @@ mod tests {
     use actix::{Context, Handler, Message};
 
     use super::*;
-    use crate::Secret;
     use crate::iobench::{Forget, IoBench};
+    use crate::{Seat, Secret};
 
     const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -178,7 +164,7 @@ mod tests {
         let system = System::start(Config::new(seat, Secret::generate())).unwrap();
         let deadline = Instant::now() + DEADLINE;
         for _ in 0..4 {
-            while system.ask(system.id(), Forget { ticket: 0 }, DEADLINE).is_err() {
+            while system.rpc().ask_blocking(system.id(), Forget { ticket: 0 }, DEADLINE).is_err() {
                 assert!(Instant::now() < deadline, "the actor was not rebuilt");
             }
             assert_eq!(system.view().failure, None);

@@ -2,11 +2,10 @@
 
 use std::net::IpAddr;
 
-use nix::ifaddrs::{InterfaceAddress, getifaddrs};
-use nix::net::if_::InterfaceFlags;
 use serde::{Deserialize, Serialize};
 
 use super::{Bind, Inventory, Machine, Placement, Survey};
+use crate::MAX_WORLD_SIZE;
 
 /// A host's hardware, and the plan for its ranks.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -35,6 +34,9 @@ pub struct Interface {
 impl HostMap {
     /// Plans for `ranks` ranks. It can wait seconds for a device's driver.
     pub(super) fn draw(survey: &Survey, bind: &Bind, ranks: usize) -> Result<Self, String> {
+        if ranks > MAX_WORLD_SIZE {
+            return Err(format!("{ranks} ranks pass the limit of {MAX_WORLD_SIZE}"));
+        }
         Ok(Self {
             places: survey.preview(bind, ranks)?.ranks,
             device_list: survey.inventory().chosen_by(&survey.variables),
@@ -47,21 +49,12 @@ impl HostMap {
 
 fn interfaces() -> Vec<Interface> {
     let mut interfaces: Vec<Interface> = Vec::new();
-    for entry in getifaddrs().into_iter().flatten() {
-        let Some(address) = outward_address(&entry) else { continue };
-        match interfaces.iter_mut().find(|known| known.name == entry.interface_name) {
+    let all = noderun_transport::address::interfaces().unwrap_or_default();
+    for (name, address) in all.into_iter().filter(|(_, ip)| !ip.is_loopback()) {
+        match interfaces.iter_mut().find(|known| known.name == name) {
             Some(known) => known.addresses.push(address),
-            None => {
-                interfaces.push(Interface { name: entry.interface_name, addresses: vec![address] })
-            }
+            None => interfaces.push(Interface { name, addresses: vec![address] }),
         }
     }
     interfaces
-}
-
-fn outward_address(entry: &InterfaceAddress) -> Option<IpAddr> {
-    let address = entry.address.filter(|_| entry.flags.contains(InterfaceFlags::IFF_UP))?;
-    let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-    let v6 = address.as_sockaddr_in6().map(|v6| v6.ip()).filter(|ip| !ip.is_unicast_link_local());
-    v4.or(v6.map(IpAddr::V6)).filter(|ip| !ip.is_loopback())
 }

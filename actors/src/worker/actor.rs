@@ -13,12 +13,12 @@ use tokio::sync::OnceCell;
 
 use super::children::Table;
 use super::diagnosis::{Answer, Finding, diagnose};
-use super::status::{self, Fetch, Inspect, Overview, Snapshot, Summarise};
+use super::status::{self, Fetch, Inspect, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
 use crate::mailbox::Mailbox;
 use crate::membership::message::FailureReport;
 use crate::rpc::request;
-use crate::{Failure, Member, NodeHandle, RpcError};
+use crate::{Failure, Member, NodeHandle, RpcError, View};
 
 /// How long a member has to say what it is doing.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(1);
@@ -31,16 +31,11 @@ const QUORUM_TIMEOUT: Duration = Duration::from_millis(250);
 /// The first wait that is logged, unless the deadline is nearer.
 const LONG_WAIT: Duration = Duration::from_secs(4);
 
-/// The way to the worker from the rest of the process.
-#[derive(Clone, Default)]
+/// The way to the worker from the rest of the process. It holds what other threads attach to the
+/// worker once, since a rebuilt worker could not ask for that again.
+#[derive(Default)]
 pub struct WorkerHandle {
     pub(crate) mailbox: Mailbox<Worker>,
-    attached: Arc<Attached>,
-}
-
-/// What other threads attach to the worker, once. A rebuilt worker could not ask for it again.
-#[derive(Default)]
-struct Attached {
     journal: Journal,
     children: OnceLock<Table>,
     on_join_group: OnceLock<Box<dyn Fn(JoinGroup) + Send + Sync>>,
@@ -49,17 +44,17 @@ struct Attached {
 impl WorkerHandle {
     /// The logs of a rank's calls. Each call writes to its log directly, without a message.
     pub fn journal(&self) -> &Journal {
-        &self.attached.journal
+        &self.journal
     }
 
     /// For a launcher: lists its processes in `noderun status`.
     pub fn show_children(&self, children: Table) {
-        let _ = self.attached.children.set(children);
+        let _ = self.children.set(children);
     }
 
     /// For a server: has `start`, which must not block, called for each group that wants sums.
     pub fn on_join_group(&self, start: impl Fn(JoinGroup) + Send + Sync + 'static) {
-        let _ = self.attached.on_join_group.set(Box::new(start));
+        let _ = self.on_join_group.set(Box::new(start));
     }
 }
 
@@ -81,7 +76,7 @@ request! {
     Describe -> Activity;
     JoinGroup -> bool;
     Stall -> Verdict, caller in reporter;
-    Summarise -> Overview;
+    Summarise -> View;
     Inspect -> Snapshot;
     Fetch -> Result<Snapshot, RpcError>;
 }
@@ -98,7 +93,7 @@ struct Inquiry {
 
 pub(crate) struct Worker {
     node: NodeHandle,
-    attached: Arc<Attached>,
+    handle: Arc<WorkerHandle>,
     report: Rc<dyn Fn(FailureReport)>,
     inquiries: HashMap<(MeshId, u64), Inquiry>,
 }
@@ -111,7 +106,7 @@ impl Handler<Describe> for Worker {
     type Result = MessageResult<Describe>;
 
     fn handle(&mut self, Describe(about): Describe, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.attached.journal.activity(about))
+        MessageResult(self.handle.journal.activity(about))
     }
 }
 
@@ -119,7 +114,7 @@ impl Handler<Summarise> for Worker {
     type Result = MessageResult<Summarise>;
 
     fn handle(&mut self, _: Summarise, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(Overview::of(&self.node))
+        MessageResult(self.node.view())
     }
 }
 
@@ -127,10 +122,8 @@ impl Handler<Inspect> for Worker {
     type Result = ResponseFuture<Snapshot>;
 
     fn handle(&mut self, _: Inspect, _: &mut Context<Self>) -> Self::Result {
-        let (node, attached) = (self.node.clone(), self.attached.clone());
-        Box::pin(
-            async move { Snapshot::take(&node, &attached.journal, attached.children.get()).await },
-        )
+        let (node, handle) = (self.node.clone(), self.handle.clone());
+        Box::pin(async move { Snapshot::take(&node, &handle.journal, handle.children.get()).await })
     }
 }
 
@@ -147,7 +140,7 @@ impl Handler<JoinGroup> for Worker {
     type Result = bool;
 
     fn handle(&mut self, request: JoinGroup, _: &mut Context<Self>) -> bool {
-        self.attached.on_join_group.get().map(|start| start(request)).is_some()
+        self.handle.on_join_group.get().map(|start| start(request)).is_some()
     }
 }
 
@@ -186,8 +179,12 @@ impl Handler<Stall> for Worker {
 
 impl Worker {
     /// `report` tells the supervisor of trouble.
-    pub fn new(node: NodeHandle, handle: WorkerHandle, report: Rc<dyn Fn(FailureReport)>) -> Self {
-        Self { node, attached: handle.attached, report, inquiries: HashMap::new() }
+    pub fn new(
+        node: NodeHandle,
+        handle: Arc<WorkerHandle>,
+        report: Rc<dyn Fn(FailureReport)>,
+    ) -> Self {
+        Self { node, handle, report, inquiries: HashMap::new() }
     }
 
     /// The answers to use for `stall`, and whether its wait is due to be logged.

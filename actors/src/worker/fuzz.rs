@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use super::diagnosis::{Answer, diagnose};
 use super::{Activity, CallReport, GroupReport, Stall, Trouble};
 use crate::membership::message::{Beat, JoinRequest, Message};
-use crate::membership::{BEAT, Membership, Start, lost};
+use crate::membership::{BEAT, Membership, lost};
 use crate::{Loss, Member, Role, Roster, Seat, Settings, Version};
 
 /// Places, and the bytes to put there.
@@ -49,8 +49,7 @@ proptest! {
     #[test]
     fn a_damaged_membership_message_never_takes_a_node_back_a_version(damage in damage()) {
         for kind in 0..3 {
-            let start = Start { me: request(0), founder: Some((1, 1)), settings: Settings::default() };
-            let mut node = Membership::new(start);
+            let mut node = Membership::new(request(0), Some((1, 1)), Settings::default());
             node.handle_message(NodeId(1), Message::Join(request(1)));
             let first = Roster::clone(node.roster().unwrap());
             let reports = vec![lost(&member(1), Loss::Vanished)];

@@ -132,6 +132,10 @@ impl ControlPlane {
         Ok(())
     }
 
+    pub(crate) fn settings(&self) -> &QuicSettings {
+        &self.0.settings
+    }
+
     /// This node's id.
     pub fn id(&self) -> NodeId {
         self.0.settings.identity.id()

@@ -33,14 +33,14 @@ impl Node {
     }
 
     /// Passes the TLS handshake, and sends no greeting.
-    async fn connect(&self, other: &Self) -> Connection {
+    async fn connect(&self, other: &Self) -> quinn::Connection {
         let ControlState { endpoint, settings, .. } = &*self.control.0;
         let config = settings.client(CONTROL, None);
         endpoint.connect_with(config, other.address, &server_name(None)).unwrap().await.unwrap()
     }
 
     /// Becomes a neighbour, and ties no lifeline.
-    async fn greet(&self, other: &Self) -> Connection {
+    async fn greet(&self, other: &Self) -> quinn::Connection {
         handshake::dial(self.control.clone(), other.address, None).await.unwrap().1
     }
 

@@ -31,7 +31,8 @@ pub(super) async fn tcp(fabric: Fabric, listener: TcpListener) {
     let admit = |(socket, _)| {
         let fabric = fabric.clone();
         async move {
-            let (key, link) = tcp::accept(&fabric.0.config.identity, socket, plain).await?;
+            let (key, link) =
+                tcp::accept(&fabric.0.control.settings().identity, socket, plain).await?;
             let inbox = fabric.inbox_for(key.mesh)?;
             fabric.hand_over(&inbox, key.from, kind, Gauge::Tcp(link.socket()), link);
             Ok(())

@@ -104,7 +104,7 @@ impl Fabric {
         kind: LinkKind,
     ) -> std::io::Result<tcp::TcpLink> {
         let dial = |address| {
-            let dialling = tcp::dial(self.0.config.identity.clone(), address, key);
+            let dialling = tcp::dial(self.0.control.settings().identity.clone(), address, key);
             async move { dialling.await.map_err(|cause| DialError::unreachable(address, cause)) }
         };
         // Long enough for the kernel to repeat a lost SYN twice.
@@ -144,7 +144,7 @@ impl Fabric {
         let mut addresses = self.0.config.rendezvous.clone();
         let own = contact.addresses(contact.control_port, self.0.contact.host);
         addresses.extend(own.iter().filter(|own| !self.0.config.rendezvous.contains(own)));
-        let deadline = Instant::now() + self.0.config.idle_timeout / 4;
+        let deadline = Instant::now() + self.0.control.settings().idle_timeout / 4;
         let path = self.0.paths.to(*relay, LinkKind::Relayed);
         let mut path = path.lock().await;
         loop {

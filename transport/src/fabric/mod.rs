@@ -20,10 +20,9 @@ pub(crate) use self::inbox::Inbox;
 use self::inbox::Inboxes;
 use crate::address::Binding;
 use crate::control::ControlPlane;
-use crate::endpoint::QuicSettings;
 use crate::link::quic::{Engine, SessionId};
 use crate::link::{LinkKey, PathStats, shm, tcp};
-use crate::{Contact, Identity, LinkKind, MeshId, NodeId};
+use crate::{Contact, LinkKind, MeshId, NodeId};
 
 /// Which links a job uses.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,16 +75,12 @@ impl fmt::Display for Transport {
 
 /// What a [`Fabric`] starts from.
 pub struct FabricConfig {
-    /// Who this node is.
-    pub identity: Identity,
     /// Which links to use.
     pub transport: Transport,
     /// Where to listen.
     pub binding: Binding,
     /// The job's meeting points, where a relay may be reached when its own addresses fail.
     pub rendezvous: Vec<SocketAddr>,
-    /// How long a silent connection is kept.
-    pub idle_timeout: Duration,
 }
 
 /// The latest link to one peer, for people to read.
@@ -137,9 +132,7 @@ impl Fabric {
         let tcp = tcp.map(tokio::net::TcpListener::from_std).transpose()?;
         let unix = shm::listen(control.id())?;
 
-        let settings =
-            QuicSettings { identity: config.identity.clone(), idle_timeout: config.idle_timeout };
-        let (engine, streams) = Engine::start(socket, settings)?;
+        let (engine, streams) = Engine::start(socket, control.settings().clone())?;
         let fabric = Self(Arc::new(FabricState {
             config,
             contact: contact.clone(),

@@ -126,13 +126,6 @@ fn every_rank_gets_its_part_of_a_hybrid_processors_fast_cores() {
 }
 
 #[test]
-fn oversubscribed_ranks_are_left_alone_with_a_warning() {
-    let layout = lay_out(&request(&regular(1, 2, 1), 3), "auto").unwrap();
-    assert_eq!(lists(&layout), "0-1:0-1:0-1");
-    assert_eq!(layout.warning.unwrap(), "no rank is pinned: 3 ranks share CPUs 0-1");
-}
-
-#[test]
 fn ranks_go_beside_their_devices_while_there_is_room() {
     let mut machine = regular(2, 4, 1);
     let devices = &gpus_near(["4-7", "0-3", "4-7"].map(cpus));

@@ -1,13 +1,11 @@
 //! What every member of a job is doing, for `noderun status`.
 //!
 //! Whoever wants to know is no member, so nobody has a route to it but the one node that it has
-//! reached. That node gives an [`Overview`], and passes on a question to each member.
+//! reached. That node gives its [`View`], and passes on a question to each member.
 
 mod local;
 mod observer;
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{UsageWho, getrusage};
@@ -20,7 +18,7 @@ pub use self::local::{Door, doors, survey_through};
 pub use self::observer::observe;
 use super::children::{Process, Table};
 use super::{Activity, Journal};
-use crate::{NodeHandle, Roster, Rpc, RpcError};
+use crate::{NodeHandle, Rpc, RpcError, View};
 
 /// How long CPU use is measured for.
 const CPU_SAMPLE: Duration = Duration::from_millis(200);
@@ -33,24 +31,9 @@ const ENTRY_TIMEOUT: Duration = Duration::from_secs(3);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
     /// The job, as the node that was reached knows it.
-    pub overview: Overview,
+    pub overview: View,
     /// What each member of its roster answered, in the roster's order.
     pub members: Vec<Result<Snapshot, RpcError>>,
-}
-
-/// What one node knows of its job.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Overview {
-    /// The latest roster, once the node has joined.
-    pub roster: Option<Arc<Roster>>,
-    /// The coordinator.
-    pub coordinator: Option<NodeId>,
-    /// Members that have finished, or whose loss ended the job.
-    pub absent: BTreeSet<NodeId>,
-    /// Whom the job lacks.
-    pub waiting_for: Option<String>,
-    /// The first cause, once the job has failed.
-    pub failure: Option<String>,
 }
 
 /// What one member is doing.
@@ -66,7 +49,7 @@ pub struct Snapshot {
     pub children: Vec<(Process, f64)>,
 }
 
-/// Asks for an [`Overview`].
+/// Asks for the receiver's [`View`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Summarise;
 
@@ -77,19 +60,6 @@ pub(super) struct Inspect;
 /// Asks the receiver to fetch a member's [`Snapshot`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Fetch(pub NodeId);
-
-impl Overview {
-    pub(super) fn of(node: &NodeHandle) -> Self {
-        let view = node.view();
-        Self {
-            roster: view.roster,
-            coordinator: view.coordinator,
-            absent: BTreeSet::clone(&view.absent),
-            waiting_for: view.waiting_for,
-            failure: view.failure.map(|failure| failure.to_string()),
-        }
-    }
-}
 
 impl Snapshot {
     pub(super) async fn take(node: &NodeHandle, journal: &Journal, table: Option<&Table>) -> Self {

@@ -74,7 +74,8 @@ pub struct Link {
 
 impl Job {
     pub fn new(Status { overview, members }: &Status, pid: Option<u32>) -> Self {
-        let (missing, failure) = (overview.waiting_for.clone(), overview.failure.clone());
+        let (missing, failure) =
+            (overview.waiting_for.clone(), overview.failure.as_ref().map(ToString::to_string));
         let unfounded = Self { version: VERSION, pid, missing, failure, ..Self::default() };
         let Some(roster) = &overview.roster else { return unfounded };
         let answers = roster.members.iter().zip(members.iter().map(|answer| answer.as_ref().ok()));
