@@ -19,3 +19,13 @@ pub fn describe_host(node: &Node, request: DescribeHost) -> Result<HostMap> {
         .map_err(silent)?
         .map_err(Error::invalid)
 }
+
+/// The figures behind an [`Analysis`](crate::profile::Analysis), for the tables and the report.
+pub mod analysis {
+    pub use crate::profile::analysis::*;
+}
+
+/// Figures and lists in the words of a profile's warnings.
+pub mod show {
+    pub use crate::profile::show::*;
+}

@@ -18,6 +18,7 @@ pub mod membership;
 pub mod profiling;
 mod roster;
 mod rpc;
+pub mod statistics;
 mod supervisor;
 mod system;
 pub mod topology;

@@ -16,7 +16,7 @@ pub use self::builder::{Builder, Transport, local};
 pub(crate) use self::epoch::Epoch;
 pub(crate) use self::job::Job;
 use crate::error::from_failure;
-use crate::profile::Session;
+use crate::profile::{Profiler, Recording};
 use crate::{Error, Group, Result};
 
 /// One rank of a job. Holding a `Node` means having joined, and proved the job's secret.
@@ -28,7 +28,7 @@ pub struct Node {
     job: Arc<Job>,
     rank: usize,
     world: Mutex<Group>,
-    pub(crate) profile: Session,
+    profile: Recording,
     has_left: bool,
 }
 
@@ -53,7 +53,7 @@ impl Node {
     fn join(system: System) -> Result<Self> {
         let roster = system.joined().map_err(from_failure)?;
         let rank = roster.member(system.id()).and_then(Member::rank).unwrap_or_default();
-        let profile = Session::start(&system)?;
+        let profile = Recording::start(system.profiling())?;
         let job = Job::new(Arc::new(system));
         let world = Group::world(&Epoch::of(&job, roster))?;
         Ok(Self { job, rank, world: Mutex::new(world), profile, has_left: false })
@@ -67,6 +67,12 @@ impl Node {
     /// All ranks, as of joining or the latest [`regroup`](Self::regroup).
     pub fn world(&self) -> Group {
         self.world.lock().clone()
+    }
+
+    /// This rank's profiler. It records under `noderun --profile` or `NODERUN_PROFILE=1`, or once
+    /// it is [started](Profiler::start).
+    pub fn profiler(&self) -> Profiler {
+        self.profile.profiler.clone()
     }
 
     /// Whether the job goes on when it loses ranks, as it does under `--min-world-size`.

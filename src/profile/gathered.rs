@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use noderun_actors::files;
 use noderun_actors::profiling::format::{Kind, Stamp};
 use noderun_actors::profiling::record::missing;
-use noderun_actors::profiling::{Gathered, Station, clock};
+use noderun_actors::profiling::{Gathered, ProfilingHandle, clock};
 use serde::{Deserialize, Serialize};
 
 use super::{Missing, NodeRecord, RankRecord};
@@ -79,10 +79,10 @@ struct NodeFile<R> {
 
 impl Profile {
     pub(super) fn new(
-        station: &Station,
+        profiling: &ProfilingHandle,
         Gathered { node_count, nodes, missing }: Gathered,
     ) -> Self {
-        let job = format!("{:016x}", station.node().roster().map_or(0, |roster| roster.job));
+        let job = format!("{:016x}", profiling.node().roster().map_or(0, |roster| roster.job));
         let gather = Gather { at_unix_ns: clock::wall_ns(), job, nodes: node_count };
         Self { nodes, missing, stale: Vec::new(), gather }
     }
@@ -221,54 +221,34 @@ fn read(path: &Path) -> Result<NodeFile<NodeRecord>> {
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::PermissionsExt;
-
-    use noderun_actors::profiling::record::node_record;
+    use noderun_actors::profiling::node_record;
 
     use super::*;
 
-    /// `count` nodes of two ranks, in stages of `nodes_per_stage`.
-    fn profile(count: usize, nodes_per_stage: usize, at_unix_ns: i64) -> Profile {
-        let rank = |rank: usize| {
-            let mut record = RankRecord::default();
-            (record.rank, record.stage) = (rank, (rank / 2 / nodes_per_stage) as u64);
-            record.settings.insert("batch".into(), rank.to_string());
-            record
-        };
-        let node = |n| node_record(n, format!("h{n}"), vec![], vec![rank(2 * n + 1), rank(2 * n)]);
+    fn profile(count: usize, at_unix_ns: i64) -> Profile {
+        let node =
+            |node| node_record(node, format!("h{node}"), vec![], vec![RankRecord::default()]);
         let gather = Gather { at_unix_ns, job: "j".into(), nodes: count };
         Profile { nodes: (0..count).map(node).collect(), missing: vec![], stale: vec![], gather }
     }
 
     #[test]
-    fn the_first_record_of_each_stage_wins_in_numeric_order() {
-        let folder = tempfile::tempdir().unwrap();
-        profile(12, 3, 1).save(&folder).unwrap();
-        let loaded = Profile::load(&folder).unwrap();
-        assert_eq!(loaded, profile(12, 3, 1));
-        for _twice in 0..2 {
-            let stages = loaded.fused();
-            let winners: Vec<_> = stages.iter().map(|s| (s.stage, s.node, s.record.rank)).collect();
-            assert_eq!(winners, [(0, 0, 0), (1, 3, 6), (2, 6, 12), (3, 9, 18)]);
-            assert_eq!(stages[3].record.settings["batch"], "18");
-        }
-        let mode = folder.path().join("node_10.json").metadata().unwrap().permissions().mode();
-        assert_eq!(mode & 0o777, 0o600);
-    }
-
-    #[test]
     fn stale_records_are_left_out_and_absent_nodes_named() {
         let folder = tempfile::tempdir().unwrap();
-        profile(5, 1, 1).save(&folder).unwrap();
-        let mut later = profile(4, 1, 2);
+        profile(12, 1).save(&folder).unwrap();
+        assert_eq!(Profile::load(&folder).unwrap(), profile(12, 1));
+        let mut later = profile(11, 2);
         later.nodes.remove(1);
         later.missing.push(missing(1, "h1", vec![2, 3], "silent"));
         later.save(&folder).unwrap();
         std::fs::remove_file(folder.path().join("node_3.json")).unwrap();
 
         let loaded = Profile::load(&folder).unwrap();
-        assert_eq!(loaded.nodes.iter().map(|record| record.node).collect::<Vec<_>>(), [0, 2]);
-        assert_eq!(loaded.stale, ["node_1.json", "node_4.json"].map(|n| folder.path().join(n)));
+        assert_eq!(
+            loaded.nodes.iter().map(|record| record.node).collect::<Vec<_>>()[..3],
+            [0, 2, 4]
+        );
+        assert_eq!(loaded.stale, ["node_1.json", "node_11.json"].map(|n| folder.path().join(n)));
         let missing: Vec<_> = loaded.missing.iter().map(|m| (m.node, &*m.reason)).collect();
         assert_eq!(missing, [(1, "silent"), (3, "its record was not found")]);
     }

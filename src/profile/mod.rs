@@ -27,18 +27,28 @@
 //! assert_eq!((backward.count, backward.communication[0].bytes), (3, 3 * 1024));
 //! # Ok::<(), noderun::Error>(())
 //! ```
+//!
+//! Afterwards, an [`Analysis`] reads the profile folder or any program's traces, and names the
+//! [`Straggler`].
 
+// What is public in these two and not exported below is for the program, through `internal`.
+#[allow(missing_docs)]
+pub(crate) mod analysis;
 mod gathered;
 mod layer;
 mod profiler;
-mod session;
+mod recording;
+#[allow(missing_docs)]
+pub(crate) mod show;
+mod trace;
 
 pub use noderun_actors::profiling::Memory;
 pub use noderun_actors::profiling::record::{
     ClockOffset, Communication, Missing, NodeRecord, Operator, PhaseRecord, RankRecord,
 };
 
+pub use self::analysis::{Analysis, PhaseExcess, ReadError, Straggler};
 pub use self::gathered::{Profile, Stage};
 pub use self::layer::layer;
 pub use self::profiler::{Phase, Profiler, Step};
-pub(crate) use self::session::Session;
+pub(crate) use self::recording::Recording;

@@ -4,16 +4,16 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use noderun_actors::profiling::{OpenPhase, OpenStep, Recorder, Settings, Station};
+use noderun_actors::profiling::{OpenPhase, OpenStep, ProfilingHandle, Recorder, Settings};
 use noderun_actors::units::MAX_DURATION;
 
 use super::{Memory, Profile, layer};
-use crate::{Error, Node, Result};
+use crate::{Error, Result};
 
 /// Marks a rank's steps and phases. While nothing is recorded, a mark costs one atomic load.
 #[derive(Clone)]
 pub struct Profiler {
-    pub(super) station: Arc<Station>,
+    pub(super) profiling: ProfilingHandle,
     pub(super) settings: Arc<Settings>,
 }
 
@@ -29,42 +29,35 @@ pub struct Step<'a> {
 pub struct Phase<'a> {
     recorder: &'a Recorder,
     open: Option<OpenPhase>,
-}
-
-impl Node {
-    /// This rank's profiler. It records under `noderun --profile` or `NODERUN_PROFILE=1`, or once
-    /// it is [started](Profiler::start).
-    pub fn profiler(&self) -> Profiler {
-        self.profile.profiler.clone()
-    }
+    memory: Option<Memory>,
 }
 
 impl Profiler {
     /// Starts to keep totals for [`gather`](Self::gather), with no timeline and no file. Call it on
     /// every rank. It changes nothing where the job is being profiled already.
     pub fn start(&self) {
-        if !self.station.recorder().is_recording() {
-            self.station.start(&self.settings);
+        if !self.profiling.recorder().is_recording() {
+            self.profiling.start(&self.settings);
         }
-        layer::attach(self.station.recorder());
+        layer::attach(self.profiling.recorder());
     }
 
     /// Begins a step. Ranks are compared step by step, so they should number them alike.
     pub fn step(&self, number: u64) -> Step<'_> {
-        let recorder = self.station.recorder();
+        let recorder = self.profiling.recorder();
         Step { recorder, open: recorder.begin_step(number) }
     }
 
     /// Begins a phase: `embedding`, `forward`, `loss`, `backward`, `optimizer` or any other. Phases
     /// may nest. Recording one resets the kernel's mark of the process's peak memory.
     pub fn phase(&self, name: &str) -> Phase<'_> {
-        let recorder = self.station.recorder();
-        Phase { recorder, open: recorder.begin_phase(name) }
+        let recorder = self.profiling.recorder();
+        Phase { recorder, open: recorder.begin_phase(name), memory: None }
     }
 
     /// States this rank's pipeline stage. The default follows `NODERUN_PROFILE_STAGES`, or is 0.
     pub fn set_stage(&self, stage: u64) {
-        self.station.recorder().set_stage(stage);
+        self.profiling.recorder().set_stage(stage);
     }
 
     /// Adds a setting, such as the batch size, to this rank's record. Both texts are cut to 256 bytes.
@@ -73,7 +66,7 @@ impl Profiler {
     ///
     /// [`Error::Invalid`] if the record holds 128 settings already.
     pub fn set_setting(&self, name: &str, value: impl Display) -> Result<()> {
-        let added = self.station.recorder().set_setting(name, &value.to_string());
+        let added = self.profiling.recorder().set_setting(name, &value.to_string());
         added.then_some(()).ok_or_else(|| {
             Error::invalid(format!("a profile holds at most 128 settings, so {name:?} has no room"))
         })
@@ -86,26 +79,22 @@ impl Profiler {
     /// runs under `--profile`.
     #[must_use]
     pub fn gather(&self, timeout: Duration) -> Profile {
-        Profile::new(&self.station, self.station.gather(timeout.min(MAX_DURATION)))
+        Profile::new(&self.profiling, self.profiling.gather(timeout.min(MAX_DURATION)))
     }
 }
 
 impl Phase<'_> {
     /// Ends the phase with these figures, from a GPU's allocator say, in place of the process's.
     pub fn end_with(mut self, memory: Memory) {
-        self.end(Some(memory));
-    }
-
-    fn end(&mut self, memory: Option<Memory>) {
-        if let Some(open) = self.open.take() {
-            self.recorder.end_phase(open, memory);
-        }
+        self.memory = Some(memory);
     }
 }
 
 impl Drop for Phase<'_> {
     fn drop(&mut self) {
-        self.end(None);
+        if let Some(open) = self.open.take() {
+            self.recorder.end_phase(open, self.memory);
+        }
     }
 }
 
@@ -119,7 +108,7 @@ impl Drop for Step<'_> {
 
 impl fmt::Debug for Profiler {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let recording = self.station.recorder().is_recording();
+        let recording = self.profiling.recorder().is_recording();
         formatter.debug_struct("Profiler").field("recording", &recording).finish()
     }
 }

@@ -22,3 +22,8 @@ pub struct MeshId {
     /// The group within that epoch.
     pub group: u64,
 }
+
+impl MeshId {
+    /// The bit of [`group`](Self::group) that is set for the profiler's groups, and for no user's.
+    pub const RESERVED_GROUP_BIT: u64 = 1 << 63;
+}

@@ -5,20 +5,22 @@ use std::io::{self, Write};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use super::timeline::{Micros, Quoted};
+use serde_json::json;
+
+use super::timeline::Micros;
 use crate::files;
 
 const MAX_TENSORS: usize = 65_536;
 
 pub(super) struct CommTimeline {
     folder: PathBuf,
-    steps: RangeInclusive<u64>,
+    pub(super) steps: RangeInclusive<u64>,
     max_transfers: u64,
     /// Stands in for the step in a program that marks none, as in BytePS.
     calls_by_tensor: HashMap<String, u64>,
     transfers: Vec<Transfer>,
     /// Whether a step beyond the window has begun.
-    passed: bool,
+    pub(super) is_complete: bool,
 }
 
 pub(super) struct Transfer {
@@ -30,16 +32,8 @@ pub(super) struct Transfer {
 
 impl CommTimeline {
     pub(super) fn new(folder: PathBuf, steps: RangeInclusive<u64>, max_transfers: u64) -> Self {
-        let (calls_by_tensor, transfers) = Default::default();
-        Self { folder, steps, max_transfers, calls_by_tensor, transfers, passed: false }
-    }
-
-    pub(super) fn is_complete(&self) -> bool {
-        self.passed
-    }
-
-    pub(super) fn begin_step(&mut self, step: u64) {
-        self.passed |= step > *self.steps.end();
+        let (calls_by_tensor, transfers) = (HashMap::new(), Vec::new());
+        Self { folder, steps, max_transfers, calls_by_tensor, transfers, is_complete: false }
     }
 
     pub(super) fn add(&mut self, step: Option<u64>, transfer: Transfer) {
@@ -80,8 +74,7 @@ impl CommTimeline {
                 (".TRANSFER", "0", start + wait_ns, length_ns - wait_ns),
             ] {
                 let name = format!("{process}{stage}");
-                let (name, pid, ts, dur) =
-                    (Quoted(&name), Quoted(&process), Micros(ts), Micros(dur));
+                let (name, pid, ts, dur) = (json!(name), json!(process), Micros(ts), Micros(dur));
                 write!(
                     out,
                     "{separator}\n{{\"ph\":\"X\",\"cat\":\"Comm\",\"name\":{name},\"pid\":{pid},\

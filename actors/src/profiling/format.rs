@@ -10,6 +10,10 @@ pub const VERSION: u32 = 1;
 pub const RANKS_FOLDER: &str = "ranks";
 /// The file in [`RANKS_FOLDER`] that holds the [`Origins`].
 pub const ORIGINS_FILE: &str = "origins.json";
+/// The folder in which the lowest rank leaves the node records, within its own.
+pub const RECORDS_FOLDER: &str = "noderun-records";
+/// The page that the `noderun` program writes into a profile.
+pub const REPORT_FILE: &str = "report.html";
 
 /// The value of `noderun`, the first key of every JSON file in a profile.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -54,18 +58,17 @@ impl Stamp {
     }
 
     /// Refuses a file of a later version.
-    pub fn check(&self) -> Result<(), String> {
-        if self.version > VERSION {
-            let version = self.version;
-            return Err(format!(
-                "its format is version {version}, and this noderun reads up to {VERSION}; use a newer noderun"
-            ));
-        }
-        Ok(())
+    pub fn check(&self) -> Result<(), NewerFormat> {
+        if self.version > VERSION { Err(NewerFormat(self.version)) } else { Ok(()) }
     }
 }
 
-/// The hosts and clocks behind the traces that were carried to one folder.
+/// A file has this version, which is later than [`VERSION`].
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("its format is version {0}, and this noderun reads up to {VERSION}; use a newer noderun")]
+pub struct NewerFormat(pub u32);
+
+/// The hosts and clocks behind the traces that were uploaded to one folder.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origins {
     /// Of kind [`Kind::Origins`].

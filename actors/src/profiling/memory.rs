@@ -1,7 +1,7 @@
 //! The process's resident memory at the start of a phase, and its peak during it.
 //!
-//! The kernel keeps one high-water mark per process. Each watch resets it as it starts, after
-//! crediting the old mark to the watches already open, so phases may nest and overlap.
+//! The kernel keeps one high-water mark per process. Each meter resets it as it starts, after
+//! crediting the old mark to the meters already open, so phases may nest and overlap.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -45,7 +45,7 @@ static GAUGE: LazyLock<Mutex<Gauge>> = LazyLock::new(|| {
 });
 
 impl Gauge {
-    /// Credits the peak so far to every open watch, and returns resident and reserved bytes.
+    /// Credits the peak so far to every open meter, and returns resident and reserved bytes.
     fn read(&mut self) -> (u64, u64) {
         let mut buffer = [0; 4096];
         let length = self.status.as_ref().and_then(|file| file.read_at(&mut buffer, 0).ok());
@@ -63,12 +63,12 @@ impl Gauge {
     }
 }
 
-pub(super) struct Watch {
+pub(super) struct PeakMeter {
     start_bytes: u64,
     peak: Arc<AtomicU64>,
 }
 
-impl Watch {
+impl PeakMeter {
     pub(super) fn start() -> Self {
         let mut gauge = GAUGE.lock();
         let (start_bytes, _) = gauge.read();
@@ -91,9 +91,9 @@ mod tests {
     #[test]
     fn memory_freed_within_a_phase_counts_for_it_and_not_for_the_next() {
         const BYTES: u64 = 256 << 20;
-        let outer = Watch::start();
+        let outer = PeakMeter::start();
         drop(std::hint::black_box(vec![1u8; BYTES as usize]));
-        let later = Watch::start().stop();
+        let later = PeakMeter::start().stop();
         let outer = outer.stop();
         assert!(outer.peak_bytes >= BYTES, "{outer:?}");
         assert!(later.peak_bytes + BYTES / 2 < outer.peak_bytes, "{later:?} {outer:?}");

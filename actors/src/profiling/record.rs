@@ -114,29 +114,6 @@ pub struct Operator {
     pub wait_seconds: f64,
 }
 
-/// The record of a node that holds `ranks`.
-pub fn node_record(
-    node: usize,
-    host: String,
-    clock: Vec<ClockOffset>,
-    mut ranks: Vec<RankRecord>,
-) -> NodeRecord {
-    ranks.sort_by_key(|record| record.rank);
-    let mut communication = Vec::new();
-    for calls in ranks.iter().flat_map(|record| &record.communication) {
-        super::tally::add_calls(&mut communication, &calls.label, calls);
-    }
-    NodeRecord {
-        node,
-        host,
-        stage: ranks.iter().map(|record| record.stage).max().unwrap_or(0),
-        settings: ranks.first().map(|record| record.settings.clone()).unwrap_or_default(),
-        clock,
-        communication,
-        ranks,
-    }
-}
-
 /// Ranks that a profile lacks.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]

@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 use super::Settings;
 use super::byteps::{CommTimeline, Transfer};
 use super::clock::{monotonic_ns, wall_ns};
-use super::memory::{Memory, Watch};
+use super::memory::{Memory, PeakMeter};
 use super::record::{Communication, PhaseRecord, RankRecord};
 use super::tally::{self, MAX_NAMES, clip};
-use super::timeline::{Event, What};
+use super::timeline::{CallArgs, Event, What};
 
 /// Reading the process's memory takes some 30 µs, so a phase that runs more often is sampled.
 const MEMORY_PERIOD_NS: i64 = 50_000_000;
@@ -69,6 +69,7 @@ struct State {
     /// When each of `totals.phases` may next have its memory read.
     memory_due_ns: Vec<i64>,
     stage: Option<u64>,
+    stage_count: Option<u64>,
     waited_ns: i64,
     totals: RankRecord,
     byteps: Option<CommTimeline>,
@@ -84,7 +85,7 @@ pub struct OpenStep {
 pub struct OpenPhase {
     position: usize,
     start_ns: i64,
-    watch: Option<Watch>,
+    meter: Option<PeakMeter>,
 }
 
 /// A `tracing` span that has been entered.
@@ -116,7 +117,7 @@ impl Recorder {
         self.change(|state| {
             if !std::mem::replace(&mut state.recording, true) {
                 state.in_window = settings.steps.is_none();
-                state.window = settings.steps.clone();
+                (state.window, state.stage_count) = (settings.steps.clone(), settings.stages);
                 (state.room, state.has_timeline) = (settings.max_events, settings.max_events > 0);
             }
         });
@@ -161,7 +162,7 @@ impl Recorder {
         if !state.in_window {
             return;
         }
-        let Call { kind, algorithm, group, number, bytes, background, .. } = call;
+        let Call { kind, algorithm, label, tensor, group, number, bytes, background, .. } = call;
         let seconds = length.as_secs_f64();
         let totals = Communication {
             calls: 1,
@@ -171,11 +172,12 @@ impl Recorder {
             overlap_seconds: if background { seconds } else { 0.0 },
             ..Default::default()
         };
-        state.add_calls(call.label, &totals);
+        state.add_calls(label, &totals);
         state.waited_ns += if background { 0 } else { wait_ns };
         state.push(end_ns - length_ns, end_ns, || {
-            let (label, tensor) = (clip(call.label).to_owned(), clip(call.tensor).to_owned());
-            What::Call { kind, algorithm, label, tensor, group, number, bytes, wait_ns, background }
+            let (label, tensor) = (clip(label).to_owned(), clip(tensor).to_owned());
+            let args = CallArgs { label, tensor, group, number, bytes, algorithm, wait_ns };
+            What::Call { kind, background, args }
         });
     }
 
@@ -198,7 +200,9 @@ impl Recorder {
         }
         self.change(|state| {
             state.step = Some(number);
-            state.byteps.iter_mut().for_each(|byteps| byteps.begin_step(number));
+            if let Some(byteps) = &mut state.byteps {
+                byteps.is_complete |= number > *byteps.steps.end();
+            }
             state.in_window = state.recording
                 && state.window.as_ref().is_none_or(|window| window.contains(&number));
             state.in_window.then(|| OpenStep { number, start_ns: monotonic_ns() })
@@ -219,7 +223,7 @@ impl Recorder {
     /// Begins a phase, if it is to be recorded.
     pub fn begin_phase(&self, name: &str) -> Option<OpenPhase> {
         let (position, is_due) = self.while_recording(|state| {
-            let position = tally::phase_position(&mut state.totals.phases, name);
+            let position = tally::position(&mut state.totals.phases, name, |phase| &mut phase.name);
             state.open_phases.push(position);
             state.memory_due_ns.resize(state.totals.phases.len(), i64::MIN);
             let (due_ns, now_ns) = (&mut state.memory_due_ns[position], monotonic_ns());
@@ -229,14 +233,14 @@ impl Recorder {
             }
             (position, is_due)
         })?;
-        let watch = is_due.then(Watch::start);
-        Some(OpenPhase { position, watch, start_ns: monotonic_ns() })
+        let meter = is_due.then(PeakMeter::start);
+        Some(OpenPhase { position, meter, start_ns: monotonic_ns() })
     }
 
     /// Ends a phase. `memory` replaces the figures of the process's own memory.
     pub fn end_phase(&self, open: OpenPhase, memory: Option<Memory>) {
         let end_ns = monotonic_ns();
-        let memory = memory.or_else(|| open.watch.map(Watch::stop));
+        let memory = memory.or_else(|| open.meter.map(PeakMeter::stop));
         let mut state = self.state.lock();
         if let Some(depth) = state.open_phases.iter().rposition(|&p| p == open.position) {
             state.open_phases.remove(depth);
@@ -265,7 +269,8 @@ impl Recorder {
         let mut state = self.state.lock();
         let waited_ns = (state.waited_ns - open.waited_ns).min(end_ns - open.start_ns);
         if let Some(phase) = state.innermost_phase() {
-            let operator = tally::operator(&mut phase.operators, name);
+            let index = tally::position(&mut phase.operators, name, |operator| &mut operator.name);
+            let operator = &mut phase.operators[index];
             if operator.count == 0 {
                 (operator.target, operator.fields) = (clip(target).to_owned(), fields.to_owned());
             }
@@ -309,6 +314,11 @@ impl Recorder {
         record
     }
 
+    /// The number of pipeline stages, if the settings give it.
+    pub(super) fn stage_count(&self) -> Option<u64> {
+        self.state.lock().stage_count
+    }
+
     /// The stated stage, and how many events were dropped.
     pub(super) fn stage_and_dropped(&self) -> (Option<u64>, u64) {
         let state = self.state.lock();
@@ -329,7 +339,7 @@ impl Recorder {
 
     /// Writes BytePS's timeline once its window has passed, or at the `end` of the job.
     pub fn save_byteps(&self, end: bool) {
-        let complete = self.change(|state| state.byteps.take_if(|b| end || b.is_complete()));
+        let complete = self.change(|state| state.byteps.take_if(|b| end || b.is_complete));
         complete.inspect(CommTimeline::save);
     }
 }

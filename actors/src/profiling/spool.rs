@@ -36,10 +36,12 @@ pub struct Spool {
     written: Status,
 }
 
-/// Who is recorded.
+/// The rank that a trace describes.
 pub struct Subject {
     /// The rank in the job.
     pub rank: usize,
+    /// Its position among the ranks of its node.
+    pub local_rank: usize,
     /// The number of ranks.
     pub world_size: usize,
     /// The rank's host.
@@ -85,7 +87,9 @@ impl Spool {
         let (stage, dropped_events) = self.recorder.stage_and_dropped();
         let status = Status { stage: stage.or(self.default_stage), dropped_events };
         // The count changes at every flush once the timeline is full; a doubling is news enough.
-        if status != self.written && (!self.recorder.is_started() || status.outgrew(self.written)) {
+        let is_news =
+            status.stage != self.written.stage || dropped_events / 2 >= self.written.dropped_events;
+        if status != self.written && (is_news || !self.recorder.is_started()) {
             let args = serde_json::to_string(&status)?;
             write!(
                 file,
@@ -103,12 +107,6 @@ impl Spool {
         );
         self.file = None;
         self.recorder.abandon_timeline(lost_events);
-    }
-}
-
-impl Status {
-    fn outgrew(self, earlier: Self) -> bool {
-        self.stage != earlier.stage || self.dropped_events / 2 >= earlier.dropped_events
     }
 }
 

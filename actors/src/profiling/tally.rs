@@ -1,6 +1,6 @@
 //! Adds calls, phases and spans to a rank's totals, in bounded memory.
 
-use super::record::{Communication, Operator, PhaseRecord};
+use super::record::{ClockOffset, Communication, NodeRecord, RankRecord};
 
 /// The most names in any one list of totals. Further names share the entry [`OTHER`].
 pub(super) const MAX_NAMES: usize = 128;
@@ -14,7 +14,7 @@ pub fn clip(text: &str) -> &str {
 }
 
 /// The position in `list` of the entry called `name`, which is added if it is new.
-fn position<T: Default>(
+pub(super) fn position<T: Default>(
     list: &mut Vec<T>,
     name: &str,
     name_of: impl Fn(&mut T) -> &mut String,
@@ -30,15 +30,6 @@ fn position<T: Default>(
     })
 }
 
-pub(super) fn phase_position(phases: &mut Vec<PhaseRecord>, name: &str) -> usize {
-    position(phases, name, |phase| &mut phase.name)
-}
-
-pub(super) fn operator<'a>(operators: &'a mut Vec<Operator>, name: &str) -> &'a mut Operator {
-    let index = position(operators, name, |operator| &mut operator.name);
-    &mut operators[index]
-}
-
 pub(super) fn add_calls(totals: &mut Vec<Communication>, label: &str, calls: &Communication) {
     let index = position(totals, label, |total| &mut total.label);
     let total = &mut totals[index];
@@ -47,4 +38,27 @@ pub(super) fn add_calls(totals: &mut Vec<Communication>, label: &str, calls: &Co
     total.seconds += calls.seconds;
     total.wait_seconds += calls.wait_seconds;
     total.overlap_seconds += calls.overlap_seconds;
+}
+
+/// The record of a node that holds `ranks`.
+pub fn node_record(
+    node: usize,
+    host: String,
+    clock: Vec<ClockOffset>,
+    mut ranks: Vec<RankRecord>,
+) -> NodeRecord {
+    ranks.sort_by_key(|record| record.rank);
+    let mut communication = Vec::new();
+    for calls in ranks.iter().flat_map(|record| &record.communication) {
+        add_calls(&mut communication, &calls.label, calls);
+    }
+    NodeRecord {
+        node,
+        host,
+        stage: ranks.iter().map(|record| record.stage).max().unwrap_or(0),
+        settings: ranks.first().map(|record| record.settings.clone()).unwrap_or_default(),
+        clock,
+        communication,
+        ranks,
+    }
 }

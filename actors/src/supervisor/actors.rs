@@ -10,7 +10,7 @@ use super::{Supervisor, SupervisorHandle};
 use crate::iobench::IoBench;
 use crate::mailbox::Mailbox;
 use crate::membership::message::FailureReport;
-use crate::profiling::{Profiling, Station};
+use crate::profiling::{Profiling, ProfilingHandle};
 use crate::rpc::Service;
 use crate::topology::{Topology, TopologyHandle};
 use crate::worker::{Worker, WorkerHandle};
@@ -25,7 +25,7 @@ pub(crate) struct Actors {
     pub topology: TopologyHandle,
     pub worker: Arc<WorkerHandle>,
     pub iobench: Mailbox<IoBench>,
-    pub profiling: Arc<Station>,
+    pub profiling: ProfilingHandle,
 }
 
 impl Actors {
@@ -34,7 +34,7 @@ impl Actors {
             topology: TopologyHandle { mailbox: Mailbox::default(), rpc: node.rpc().clone() },
             worker: Arc::default(),
             iobench: Mailbox::default(),
-            profiling: Arc::new(Station::new(node.clone())),
+            profiling: ProfilingHandle::new(node.clone()),
         }
     }
 }
@@ -51,7 +51,7 @@ impl Supervisor {
         let build = move || Worker::new(node.clone(), worker.clone(), report.clone());
         self.supervise(mailbox, build, 0, context);
         let mailbox = profiling.mailbox.clone();
-        self.supervise(mailbox, move || Profiling::new(profiling.clone()), 0, context);
+        self.supervise(mailbox, move || Profiling::new(&profiling), 0, context);
     }
 
     /// Runs what `build` returns behind `mailbox`, and a fresh actor after each panic.

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use crate::membership::Membership;
 use crate::membership::message::FailureReport;
-use crate::profiling::Station;
+use crate::profiling::ProfilingHandle;
 use crate::supervisor::{Actors, SupervisorHandle};
 use crate::topology::TopologyHandle;
 use crate::worker::WorkerHandle;
@@ -71,7 +71,7 @@ impl System {
     }
 
     /// The profiling actor.
-    pub fn profiling(&self) -> &Arc<Station> {
+    pub fn profiling(&self) -> &ProfilingHandle {
         &self.actors.profiling
     }
 

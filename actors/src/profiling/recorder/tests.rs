@@ -30,7 +30,9 @@ fn run_steps(recorder: &Recorder, steps: RangeInclusive<u64>) {
         if recorder.is_on() {
             recorder.record_call(call("data", "fc.weight"));
         }
-        step.into_iter().for_each(|step| recorder.end_step(step));
+        if let Some(step) = step {
+            recorder.end_step(step);
+        }
     }
 }
 
@@ -86,7 +88,9 @@ fn calls_and_spans_belong_to_the_innermost_phase() {
 #[test]
 fn a_phase_that_runs_often_has_its_memory_sampled() {
     let (recorder, began) = (started(Settings::default()), Instant::now());
-    (0..1000).for_each(|_| recorder.end_phase(recorder.begin_phase("tiny").unwrap(), None));
+    for _ in 0..1000 {
+        recorder.end_phase(recorder.begin_phase("tiny").unwrap(), None);
+    }
     let most = 1 + began.elapsed().as_nanos() as usize / MEMORY_PERIOD_NS as usize;
     let is_read = |event: &&Event| matches!(event.what, What::Phase { memory: Some(_), .. });
     assert!((1..=most).contains(&recorder.take_events().iter().filter(is_read).count()));
@@ -115,7 +119,9 @@ fn byteps_gets_its_window_whether_or_not_steps_are_marked() {
         if marked {
             run_steps(&recorder, 1..=9);
         } else {
-            (1..=9).for_each(|_| recorder.record_call(call("data", "fc.weight")));
+            for _ in 1..=9 {
+                recorder.record_call(call("data", "fc.weight"));
+            }
         }
         recorder.save_byteps(!marked);
         assert!(!recorder.is_on());

@@ -4,12 +4,11 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::path::Path;
 
+use noderun::profile::{Analysis, ReadError};
 use noderun_actors::System;
-use noderun_actors::profiling::carry::{Carried, Holding};
 use noderun_actors::profiling::settings::DIR_VARIABLE;
+use noderun_actors::profiling::{Destination, Uploader};
 
-use super::analysis::Analysis;
-use super::inputs::Inputs;
 use super::summary;
 use crate::output::{self, RunFolder, printable};
 
@@ -27,36 +26,38 @@ const TORCH_LINES: &str = r#"
 "#;
 
 /// Looks after one host's traces. Its troubles are warnings: a profile never fails a job.
-pub struct Courier(Option<Holding>);
+pub struct Courier(Option<Uploader>);
 
 impl Courier {
     /// Call it once the job is founded, and before `ranks` start.
     pub fn start(system: &System, run_dir: &Path, ranks: Range<usize>) -> Self {
-        let open = |folder: &Path| Holding::open(system.profiling().clone(), folder, ranks.clone());
-        let holding = open(run_dir).or_else(|cause| {
+        let open = |folder: &Path| Uploader::open(system.profiling(), folder, ranks.clone());
+        let uploader = open(run_dir).or_else(|cause| {
             let spare = std::env::temp_dir().join(format!("noderun-profile-{}", system.id()));
             let (run_dir, instead) = (run_dir.display(), spare.display());
             output::warn(format_args!("cannot keep traces in {run_dir}: {cause}; using {instead}"));
             open(&spare)
         });
         Self(
-            holding.inspect_err(|why| output::warn(format_args!("no profile is kept: {why}"))).ok(),
+            uploader
+                .inspect_err(|why| output::warn(format_args!("no profile is kept: {why}")))
+                .ok(),
         )
     }
 
     /// What to add to the environment of `rank`.
     pub fn variables(&self, rank: usize) -> Vec<(&'static str, OsString)> {
-        let Some(holding) = &self.0 else { return vec![("NODERUN_PROFILE", "0".into())] };
-        vec![("NODERUN_PROFILE", "1".into()), (DIR_VARIABLE, holding.rank_folder(rank).into())]
+        let Some(uploader) = &self.0 else { return vec![("NODERUN_PROFILE", "0".into())] };
+        vec![("NODERUN_PROFILE", "1".into()), (DIR_VARIABLE, uploader.rank_folder(rank).into())]
     }
 
     /// Call it once this host's ranks have all ended, and before leaving the job. The first host
     /// waits for the others' traces, unless `interrupted` says to stop, and writes the outputs.
     pub fn finish(self, interrupted: &dyn Fn() -> bool) {
-        let Some(holding) = self.0 else { return };
-        match holding.finish(interrupted) {
-            Ok(Carried::Away) => {}
-            Ok(Carried::Here { folder, earlier }) => {
+        let Some(uploader) = self.0 else { return };
+        match uploader.finish(interrupted) {
+            Ok(Destination::Away) => {}
+            Ok(Destination::Here { folder, earlier }) => {
                 if let Some(earlier) = earlier {
                     let earlier = shorten(&earlier).display();
                     output::note(format_args!("The profile before this one is now {earlier}"));
@@ -70,7 +71,7 @@ impl Courier {
                 }
             }
             Err(why) => {
-                let folder = holding.folder().display();
+                let folder = uploader.folder().display();
                 output::warn(printable(&format!("this host's traces stay in {folder}: {why}")));
             }
         }
@@ -84,16 +85,17 @@ fn shorten(path: &Path) -> &Path {
 
 /// Prints the summary of the traces in `folder`, and writes the outputs beside them.
 fn conclude(folder: &Path) -> anyhow::Result<()> {
-    let inputs = Inputs::read(&[folder.to_owned()])?;
-    if inputs.is_empty() {
-        super::warn(&inputs.warnings);
-        output::warn(format_args!(
-            "the program left no trace in {DIR_VARIABLE}, so there is no profile. Any trace in \
-             Chrome's format will do; with PyTorch, add:\n{TORCH_LINES}"
-        ));
-        return Ok(());
-    }
-    let analysis = Analysis::of(inputs);
+    let analysis = match Analysis::read([folder]) {
+        Err(ReadError::Empty { warnings, .. }) => {
+            super::warn(&warnings);
+            output::warn(format_args!(
+                "the program left no trace in {DIR_VARIABLE}, so there is no profile. Any trace in \
+                 Chrome's format will do; with PyTorch, add:\n{TORCH_LINES}"
+            ));
+            return Ok(());
+        }
+        analysis => analysis?,
+    };
     super::warn(&analysis.warnings);
     output::note(format_args!("\n{}", summary::text(&analysis)));
     output::note(super::write(&analysis, &RunFolder::create(folder)?)?);

@@ -1,44 +1,30 @@
 //! `noderun profile`, and the launcher's part in `--profile`.
-//!
-//! Each trace is read twice as a stream: once for its figures, and once to copy its events into the
-//! merged trace, since the time that they count from may come last in the file.
 
-mod analysis;
 mod courier;
-mod inputs;
 mod json;
 mod report;
-mod show;
 mod summary;
 mod tables;
 #[cfg(test)]
 mod tests;
-mod trace;
 
-use std::num::NonZero;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
+use noderun::profile::{Analysis, ReadError};
 use noderun_actors::environment::new_run_dir;
 use noderun_actors::profiling::clock;
-use noderun_actors::profiling::format::{Kind, Stamp};
-use noderun_actors::units::show_size;
+use noderun_actors::profiling::format::{Kind, REPORT_FILE, Stamp};
 use noderun_transport::random_u64;
 
-use self::analysis::Analysis;
 pub use self::courier::Courier;
-use self::inputs::Inputs;
-use self::trace::merge::{self, Part, TrackGroup};
 use crate::output::{self, RunFolder, printable};
 
 const TRACE_FILE: &str = "trace.json";
-const REPORT_FILE: &str = "report.html";
 const SUMMARY_FILE: &str = "summary.json";
 const FUSED_FILE: &str = "fused.json";
 /// The terminal shows this many warnings, and the report all.
 const MAX_WARNINGS: usize = 20;
-const MAX_THREADS: usize = 8;
 const AFTER_HELP: &str = "\
 To record a job and get the same report, launch it with --profile.
 
@@ -72,26 +58,23 @@ pub fn check() -> anyhow::Result<()> {
 
 /// Runs `noderun profile`.
 pub fn run(args: &Args) -> anyhow::Result<()> {
-    let inputs = Inputs::read(&args.paths)?;
-    if inputs.is_empty() {
-        warn(&inputs.warnings);
-        let paths: Vec<_> = args.paths.iter().map(|path| path.display().to_string()).collect();
-        let advice = "give Chrome-format traces, or the profile folder of a run with --profile";
-        return Err(
-            BadInput(format!("no trace or node record in {}; {advice}", paths.join(", "))).into()
-        );
-    }
+    let analysis = Analysis::read(&args.paths).map_err(|error| {
+        if let ReadError::Empty { warnings, .. } = &error {
+            warn(warnings);
+        }
+        BadInput(error.to_string())
+    })?;
     let now_s = (clock::wall_ns() / 1_000_000_000) as u64;
     let folder = args.out.clone().unwrap_or_else(|| new_run_dir("profile", now_s, random_u64()));
-    check_overwrites(&inputs, &folder)?;
+    check_overwrites(&analysis, &folder)?;
     let folder = RunFolder::create(folder).map_err(|error| BadInput(format!("{error:#}")))?;
 
-    let analysis = Analysis::of(inputs);
     warn(&analysis.warnings);
     let written = write(&analysis, &folder);
     if args.json {
-        let mut rows = analysis.ranks.iter().map(json::rank).chain([json::job(&analysis)]);
-        rows.try_for_each(|row| output::print_json(&row))?;
+        for row in analysis.ranks.iter().map(json::rank).chain([json::job(&analysis)]) {
+            output::print_json(&row)?;
+        }
     } else {
         output::print(summary::text(&analysis))?;
     }
@@ -100,10 +83,11 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
 }
 
 /// Refuses a folder in which an output would replace one of the traces.
-fn check_overwrites(inputs: &Inputs, folder: &Path) -> Result<(), BadInput> {
+fn check_overwrites(analysis: &Analysis, folder: &Path) -> Result<(), BadInput> {
     for name in [TRACE_FILE, SUMMARY_FILE, FUSED_FILE] {
         let Ok(output) = folder.join(name).canonicalize() else { continue };
-        if inputs.traces.iter().any(|trace| trace.path.canonicalize().is_ok_and(|p| p == output)) {
+        let mut traces = analysis.ranks.iter().flat_map(|rank| &rank.source.files);
+        if traces.any(|trace| trace.path.canonicalize().is_ok_and(|p| p == output)) {
             let output = output.display();
             return Err(BadInput(format!("{output} would be overwritten; choose another --out")));
         }
@@ -112,7 +96,9 @@ fn check_overwrites(inputs: &Inputs, folder: &Path) -> Result<(), BadInput> {
 }
 
 fn warn(warnings: &[String]) {
-    warnings.iter().take(MAX_WARNINGS).for_each(|warning| output::warn(printable(warning)));
+    for warning in warnings.iter().take(MAX_WARNINGS) {
+        output::warn(printable(warning));
+    }
     if warnings.len() > MAX_WARNINGS {
         output::warn(format_args!("and {} more", warnings.len() - MAX_WARNINGS));
     }
@@ -133,7 +119,7 @@ fn write(analysis: &Analysis, folder: &RunFolder) -> anyhow::Result<String> {
         return Ok(format!("Report: {}", report.display()));
     }
     let trace = folder.path().join(TRACE_FILE);
-    write_trace(analysis, &trace).with_context(|| {
+    analysis.write_trace(&trace).with_context(|| {
         format!("wrote {}, but cannot write {}", report.display(), trace.display())
     })?;
     Ok(format!(
@@ -141,50 +127,4 @@ fn write(analysis: &Analysis, folder: &RunFolder) -> anyhow::Result<String> {
         report.display(),
         trace.display()
     ))
-}
-
-fn write_trace(analysis: &Analysis, path: &Path) -> anyhow::Result<()> {
-    let files = analysis.ranks.iter().flat_map(|rank| &rank.source.files);
-    // Dropping the indentation saves at most about half; a write that runs out is caught too.
-    let needed = files.map(|file| file.bytes).sum::<u64>() / 2;
-    let disk = nix::sys::statvfs::statvfs(path.parent().unwrap_or(path))?;
-    let free = disk.blocks_available().saturating_mul(disk.fragment_size());
-    ensure!(
-        needed <= free || disk.blocks() == 0,
-        "it needs over {} and the disk has {} free; run `noderun profile` with --out on another",
-        show_size(needed),
-        show_size(free)
-    );
-    let (base_ns, _) = analysis.extent();
-    let groups = analysis.ranks.iter().map(|rank| TrackGroup {
-        title: rank.source.title(),
-        parts: (rank.source.files.iter())
-            .map(|file| Part {
-                path: &file.path,
-                tracks: &file.tracks,
-                place: Box::new(move |ns| file.placement.at(ns) - base_ns),
-            })
-            .collect(),
-    });
-    Ok(merge::write(path, &groups.collect::<Vec<_>>(), base_ns, &json::trace_notes(analysis))?)
-}
-
-/// Does `work` for each item on a few threads, and returns the results in order.
-fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
-    let (next, results) = (AtomicUsize::new(0), parking_lot::Mutex::new(Vec::new()));
-    let take_turns = || {
-        let mut index = next.fetch_add(1, Relaxed);
-        while let Some(item) = items.get(index) {
-            let result = work(item);
-            results.lock().push((index, result));
-            index = next.fetch_add(1, Relaxed);
-        }
-    };
-    std::thread::scope(|scope| {
-        (0..threads.min(items.len())).for_each(|_| drop(scope.spawn(take_turns)))
-    });
-    let mut results = results.into_inner();
-    results.sort_unstable_by_key(|(index, _)| *index);
-    results.into_iter().map(|(_, result)| result).collect()
 }

@@ -1,8 +1,9 @@
 //! The answer in words, and the summary for the terminal.
 
-use super::analysis::straggler::{MIN_EXCESS, MIN_STEPS, OUTSIDE_PHASES, Straggler};
-use super::analysis::{Analysis, Rank};
-use super::show::{self, percent, time};
+use noderun::internal::analysis::{MIN_EXCESS, MIN_STEPS, OUTSIDE_PHASES, Rank};
+use noderun::internal::show::{self, percent, time};
+use noderun::profile::{Analysis, Straggler};
+
 use super::tables::{self, Table};
 use crate::output::{self, printable};
 
@@ -11,10 +12,10 @@ const MAX_ROWS: usize = 24;
 
 /// The finding in a sentence, and then its evidence.
 pub fn verdict(analysis: &Analysis) -> Vec<String> {
-    if let Some(straggler) = &analysis.straggler {
-        return accusation(analysis, straggler);
+    if let (Some(straggler), Some(index)) = (&analysis.straggler, analysis.straggler_index()) {
+        return describe_straggler(straggler, &analysis.ranks[index], period(analysis));
     }
-    let steps = analysis.comparisons.iter().map(Vec::len).max().unwrap_or(0);
+    let steps = analysis.ranks.iter().map(|rank| rank.comparisons.len()).max().unwrap_or(0);
     let traced = analysis.ranks.iter().filter(|rank| !rank.source.files.is_empty()).count();
     let compared = show::count(steps as u64, period(analysis));
     let mut sentences = vec![match steps {
@@ -46,8 +47,7 @@ pub fn period(analysis: &Analysis) -> &'static str {
     if has_periods && !has_steps { "interval" } else { "step" }
 }
 
-fn accusation(analysis: &Analysis, straggler: &Straggler) -> Vec<String> {
-    let (rank, period) = (&analysis.ranks[straggler.index], period(analysis));
+fn describe_straggler(straggler: &Straggler, rank: &Rank, period: &str) -> Vec<String> {
     let place = match straggler.phase.as_deref() {
         None => String::new(),
         Some(OUTSIDE_PHASES) => ", outside the marked phases".into(),
@@ -70,11 +70,8 @@ fn accusation(analysis: &Analysis, straggler: &Straggler) -> Vec<String> {
         ),
     ];
     sentences.extend(lateness(rank));
-    let mut others: Vec<_> =
-        straggler.others.iter().filter_map(|&index| analysis.ranks[index].source.rank).collect();
-    others.sort_unstable();
-    if !others.is_empty() {
-        sentences.push(format!("Also slow: {}.", show::ranks_on(&others, "")));
+    if !straggler.also_slow.is_empty() {
+        sentences.push(format!("Also slow: {}.", show::ranks_on(&straggler.also_slow, "")));
     }
     sentences
 }
@@ -84,7 +81,7 @@ fn lateness(rank: &Rank) -> Option<String> {
     Some(format!(
         "It came last to {} of {}, and kept the others waiting for {}.",
         arrivals.last,
-        show::count(arrivals.meetings, "collective"),
+        show::count(arrivals.collectives, "collective"),
         time(arrivals.delay_ns as f64)
     ))
 }

@@ -68,14 +68,14 @@ fn no_damage_to_a_profile_causes_a_panic_or_an_invalid_trace() {
             std::fs::create_dir_all(input.join(name).parent().unwrap()).unwrap();
             std::fs::write(input.join(name), mutate(text, &mut random)).unwrap();
         }
-        let analysis = match Inputs::read(std::slice::from_ref(&input)) {
-            Err(refusal) if refusal.0.contains("newer noderun") => continue,
-            inputs => Analysis::of(inputs.unwrap()),
+        let analysis = match Analysis::read([&input]) {
+            Err(ReadError::NewerFormat { .. }) => continue,
+            analysis => analysis.unwrap(),
         };
         assert!(!summary::text(&analysis).is_empty() && json::job(&analysis).is_object());
         assert!(analysis.ranks.iter().map(json::rank).all(|row| row.is_object()));
         report::render(&analysis).unwrap_or_else(|error| panic!("case {case}: {error:#}"));
-        write_trace(&analysis, &trace).unwrap();
+        analysis.write_trace(&trace).unwrap();
         let merged = std::fs::read_to_string(&trace).unwrap();
         assert!(serde_json::from_str::<serde::de::IgnoredAny>(&merged).is_ok(), "case {case}");
     }

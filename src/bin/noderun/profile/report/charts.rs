@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
+use noderun::internal::analysis::{Intervals, Rank, Span};
+use noderun::internal::show;
+use noderun::profile::Analysis;
+use noderun_actors::statistics::median;
 use noderun_actors::units::show_size;
 use serde::Serialize;
 
 use crate::output::chart::{Axis, heat, polyline};
-use crate::profile::analysis::{Analysis, Intervals, Rank, Span, median};
-use crate::profile::show;
 
 /// A chart with a row per rank shows at most this many, evenly chosen, and the straggler.
 const MAX_ROWS: usize = 128;
@@ -58,7 +60,7 @@ struct Cell {
 
 impl Rows {
     pub fn new(analysis: &Analysis, steps: &[u64]) -> Self {
-        let slow = analysis.straggler.as_ref().map(|straggler| straggler.index);
+        let slow = analysis.straggler_index();
         let stride = analysis.ranks.len().div_ceil(MAX_ROWS).max(1);
         let shown: Vec<_> =
             (0..analysis.ranks.len()).filter(|&i| i % stride == 0 || Some(i) == slow).collect();
@@ -67,7 +69,7 @@ impl Rows {
         let slow_row = shown.iter().position(|&index| Some(index) == slow);
         let highest = analysis.ranks.iter().filter_map(|rank| rank.times.peak_bytes).max();
         let row = |(row, &index): (usize, &usize)| {
-            let Rank { source, times } = &analysis.ranks[index];
+            let rank @ Rank { source, times, .. } = &analysis.ranks[index];
             let has_room = row % every == 0 && slow_row.is_none_or(|s| s.abs_diff(row) >= every);
             let marked = Some(index) == slow;
             let fraction = |bytes: u64| bytes as f64 / highest.unwrap_or(0).max(1) as f64;
@@ -79,7 +81,7 @@ impl Rows {
                 marked,
                 shares: times.shares.fractions(),
                 memory: times.peak_bytes.map(|bytes| (fraction(bytes), show_size(bytes))),
-                heat: heat_cells(analysis, index, steps),
+                heat: heat_cells(rank, steps),
             }
         };
         let (rows, height) =
@@ -95,8 +97,7 @@ fn shorten(text: &str, characters: usize) -> String {
     }
 }
 
-fn heat_cells(analysis: &Analysis, index: usize, steps: &[u64]) -> Vec<Option<Cell>> {
-    let comparisons = &analysis.comparisons[index];
+fn heat_cells(Rank { comparisons, .. }: &Rank, steps: &[u64]) -> Vec<Option<Cell>> {
     let cell = |column: &[u64]| {
         let (first, last) = (column[0], column[column.len() - 1]);
         let from = comparisons.partition_point(|comparison| comparison.step < first);
@@ -141,7 +142,9 @@ impl Timeline {
         let mut axis = Axis::linear([0.0, length / unit_ns], LEFT, RIGHT);
         // The axis ends on a round number, and the picture should end with the data.
         let stretch = (RIGHT - LEFT) / (axis.at(length / unit_ns) - LEFT).max(1.0);
-        axis.ticks.iter_mut().for_each(|tick| tick.at = LEFT + (tick.at - LEFT) * stretch);
+        for tick in &mut axis.ticks {
+            tick.at = LEFT + (tick.at - LEFT) * stretch;
+        }
         axis.ticks.retain(|tick| tick.at <= RIGHT + 0.5);
 
         let lane = |row: &Row| {
@@ -232,9 +235,9 @@ impl StepChart {
             ("length, median rank".to_owned(), typical(|times| times.0)),
             ("own work, median rank".to_owned(), typical(|times| times.1)),
         ];
-        if let Some(straggler) = &analysis.straggler {
-            let name = analysis.ranks[straggler.index].source.name();
-            let comparisons = || analysis.comparisons[straggler.index].iter();
+        if let Some(index) = analysis.straggler_index() {
+            let name = analysis.ranks[index].source.name();
+            let comparisons = || analysis.ranks[index].comparisons.iter();
             let own = comparisons().map(|c| (c.step as f64, c.own_ns)).collect();
             let peers = comparisons().map(|c| (c.step as f64, c.peers_ns)).collect();
             series[1] = (format!("own work, {name}"), thin(own));
@@ -260,7 +263,7 @@ fn thin(points: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
 
 /// The step of median length on the straggler, or on the first rank with any, and its time.
 pub fn typical_step(analysis: &Analysis) -> Option<(u64, Span)> {
-    let slow = analysis.straggler.as_ref().map(|straggler| &analysis.ranks[straggler.index]);
+    let slow = analysis.straggler_index().map(|index| &analysis.ranks[index]);
     let rank = slow.or_else(|| analysis.ranks.iter().find(|rank| rank.times.periods.len() > 1))?;
     let mut steps: Vec<_> = rank.times.periods.iter().map(|(&step, &span)| (step, span)).collect();
     steps.sort_by_key(|(_, (start, end))| end - start);

@@ -4,16 +4,19 @@ mod charts;
 
 use std::collections::BTreeSet;
 
+use noderun::internal::analysis::Rank;
+use noderun::internal::show;
+use noderun::profile::Analysis;
 use serde_json::json;
 
 use self::charts::{Rows, StepChart, Timeline};
-use super::analysis::{Analysis, Rank};
-use super::{show, summary, tables};
+use super::{summary, tables};
 use crate::output::page;
 
 pub fn render(analysis: &Analysis) -> anyhow::Result<String> {
     let (ranks, records) = (&analysis.ranks, analysis.records.as_ref());
-    let compared: BTreeSet<_> = analysis.comparisons.iter().flatten().map(|c| c.step).collect();
+    let compared: BTreeSet<_> =
+        ranks.iter().flat_map(|rank| &rank.comparisons).map(|c| c.step).collect();
     let compared: Vec<_> = compared.into_iter().collect();
     let rows = Rows::new(analysis, &compared);
 
@@ -33,17 +36,12 @@ pub fn render(analysis: &Analysis) -> anyhow::Result<String> {
 
     let hosts: BTreeSet<_> =
         ranks.iter().map(|r| &r.source.host).filter(|h| !h.is_empty()).collect();
+    let count = |count: usize, noun| show::count(count as u64, noun);
     let subject = match (records, hosts.len()) {
-        (Some(records), _) if ranks.is_empty() => show::count(records.nodes.len() as u64, "node"),
-        _ if !analysis.one_job => show::count(ranks.len() as u64, "trace"),
-        (_, 0) => show::count(ranks.len() as u64, "rank"),
-        (_, hosts) => {
-            format!(
-                "{} on {}",
-                show::count(ranks.len() as u64, "rank"),
-                show::count(hosts as u64, "host")
-            )
-        }
+        (Some(records), _) if ranks.is_empty() => count(records.nodes.len(), "node"),
+        _ if !analysis.one_job => count(ranks.len(), "trace"),
+        (_, 0) => count(ranks.len(), "rank"),
+        (_, hosts) => format!("{} on {}", count(ranks.len(), "rank"), count(hosts, "host")),
     };
     let data = json!({
         "subject": subject,
@@ -51,7 +49,7 @@ pub fn render(analysis: &Analysis) -> anyhow::Result<String> {
         "verdict": summary::verdict(analysis),
         "period": summary::period(analysis),
         "warnings": analysis.warnings,
-        "evidence": analysis.straggler.as_ref().map(|s| tables::evidence(analysis, s)),
+        "evidence": analysis.straggler.as_ref().map(tables::evidence),
         "hidden_ranks": ranks.len() - rows.rows.len(),
         "chart": rows,
         "together": together,
@@ -64,10 +62,10 @@ pub fn render(analysis: &Analysis) -> anyhow::Result<String> {
         "ranks": tables::ranks(analysis),
         "phases": tables::phases(ranks),
         "devices": tables::devices(ranks),
-        "calls": tables::totals(ranks, "call", |times| &times.calls),
-        "kernels": tables::totals(ranks, "kernel", |times| &times.kernels),
-        "operators": tables::totals(ranks, "operator or span", |times| &times.operators),
-        "pairs": tables::totals(ranks, "begin and end pair", |times| &times.pairs),
+        "calls": tables::totals(ranks, "call", |totals| &totals.calls),
+        "kernels": tables::totals(ranks, "kernel", |totals| &totals.kernels),
+        "operators": tables::totals(ranks, "operator or span", |totals| &totals.operators),
+        "pairs": tables::totals(ranks, "begin and end pair", |totals| &totals.pairs),
         "clocks": tables::clocks(ranks),
         "stages": records.map(tables::stages),
         "labels": records.map(tables::labels),

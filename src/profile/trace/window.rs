@@ -2,14 +2,16 @@
 
 use std::io::Read;
 
+use encoding_rs::{Decoder, UTF_8};
+
 const CHUNK_BYTES: usize = 256 << 10;
 /// The largest single JSON value: an event, or a top-level value other than the events.
 const MAX_VALUE_BYTES: usize = 16 << 20;
 
 pub struct Window<R> {
     source: R,
-    /// Bytes that have been read and not yet decoded: the start of a character, at most.
-    undecoded: Vec<u8>,
+    decoder: Decoder,
+    chunk: Vec<u8>,
     text: String,
     position: usize,
     ended: bool,
@@ -21,8 +23,8 @@ pub struct Window<R> {
 
 impl<R: Read> Window<R> {
     pub fn new(source: R) -> Self {
-        let (undecoded, text) = Default::default();
-        Self { source, undecoded, text, position: 0, ended: false, bytes: 0, error: None }
+        let (decoder, chunk, text) = (UTF_8.new_decoder_with_bom_removal(), vec![], String::new());
+        Self { source, decoder, chunk, text, position: 0, ended: false, bytes: 0, error: None }
     }
 
     pub fn rest(&self) -> &str {
@@ -40,21 +42,13 @@ impl<R: Read> Window<R> {
             return false;
         }
         self.text.drain(..std::mem::take(&mut self.position));
-        let (wanted, kept) = (CHUNK_BYTES.max(self.text.len()), self.undecoded.len());
-        self.undecoded.reserve(wanted);
-        self.error = (&mut self.source).take(wanted as u64).read_to_end(&mut self.undecoded).err();
-        self.bytes += (self.undecoded.len() - kept) as u64;
-        self.ended = self.undecoded.len() - kept < wanted;
-
-        let from_end = self.undecoded.iter().rev().take(3).take_while(|byte| !byte.is_ascii());
-        let last_lead = from_end.enumerate().find(|(_, byte)| **byte >= 0xc0);
-        let held_back = last_lead.filter(|_| !self.ended).map_or(0, |(index, _)| index + 1);
-        let whole = &self.undecoded[..self.undecoded.len() - held_back];
-        match str::from_utf8(whole) {
-            Ok(text) => self.text.push_str(text),
-            Err(_) => self.text.push_str(&String::from_utf8_lossy(whole)),
-        }
-        self.undecoded.drain(..whole.len());
+        let wanted = CHUNK_BYTES.max(self.text.len());
+        self.chunk.clear();
+        self.error = (&mut self.source).take(wanted as u64).read_to_end(&mut self.chunk).err();
+        self.bytes += self.chunk.len() as u64;
+        self.ended = self.chunk.len() < wanted;
+        self.text.reserve(self.decoder.max_utf8_buffer_length(self.chunk.len()).unwrap_or(0));
+        let _ = self.decoder.decode_to_string(&self.chunk, &mut self.text, self.ended);
         true
     }
 

@@ -1,7 +1,6 @@
-//! Chrome traces: reading them as a stream, and writing many as one.
+//! Reads Chrome traces as streams.
 
 mod event;
-pub mod merge;
 mod reader;
 mod tracks;
 mod window;

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use noderun_actors::profiling::format::{Kind, Stamp};
+use noderun_actors::profiling::format::{Kind, NewerFormat, Stamp};
 use serde::Deserialize;
 use serde_json::Deserializer;
 use serde_json::value::RawValue;
@@ -22,16 +22,20 @@ pub enum Contents {
     Trace(Outline),
     /// A file of a noderun profile that is not a rank's trace.
     Own(Kind),
-    /// A file that a later version of noderun wrote, with what to tell the user.
-    Newer(String),
+    /// A file that a later version of noderun wrote.
+    Newer(NewerFormat),
     /// Not a trace, for this reason.
-    Other(String),
+    Other(&'static str),
 }
 
-/// What is known about a trace apart from its events.
+/// What is known about a trace apart from its events. Its top-level keys may follow them.
 #[derive(Debug, Default, PartialEq)]
 pub struct Outline {
-    pub header: Header,
+    pub rank: Option<usize>,
+    pub world_size: Option<usize>,
+    pub host: Option<String>,
+    pub base_ns: Option<i64>,
+    pub stamp: Option<Stamp>,
     /// Its size without compression.
     pub bytes: u64,
     /// Whether it ends before its JSON does. A bare array may leave out its bracket.
@@ -40,23 +44,13 @@ pub struct Outline {
     pub damaged: u64,
 }
 
-/// The top-level keys that matter. Any of them may follow the events.
-#[derive(Debug, Default, PartialEq)]
-pub struct Header {
-    pub rank: Option<usize>,
-    pub world_size: Option<usize>,
-    pub host: Option<String>,
-    pub base_ns: Option<i64>,
-    pub stamp: Option<Stamp>,
-}
-
 /// Reads a plain or gzipped file, and calls `visit` with each event.
 pub fn read(path: &Path, visit: impl FnMut(&Event) -> io::Result<()>) -> io::Result<Contents> {
     let mut file = BufReader::with_capacity(64 << 10, File::open(path)?);
     let source: Box<dyn Read> = match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(MultiGzDecoder::new(file)),
         [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-            return Ok(Contents::Other("it is UTF-16 text; save it as UTF-8".into()));
+            return Ok(Contents::Other("it is UTF-16 text; save it as UTF-8"));
         }
         _ => Box::new(file),
     };
@@ -69,18 +63,14 @@ fn read_from(
 ) -> io::Result<Contents> {
     let mut reader =
         Reader { window: Window::new(source), outline: Outline::default(), is_trace: false, visit };
-    reader.window.extend();
-    if reader.window.rest().starts_with('\u{feff}') {
-        reader.window.advance('\u{feff}'.len_utf8());
-    }
     let (whole, otherwise) = match reader.peek() {
-        Some(b'[') => (reader.events()? != End::WithinEvent, "it is not an array of trace events"),
+        Some(b'[') => (reader.events()?, "it is not an array of trace events"),
         Some(b'{') => (reader.object()?.is_some(), "it has no traceEvents"),
         Some(_) => (false, "it is not JSON"),
         None => (false, "it is empty"),
     };
     let Reader { window, mut outline, is_trace, .. } = reader;
-    if let Some(stamp) = &outline.header.stamp {
+    if let Some(stamp) = &outline.stamp {
         match stamp.check() {
             Err(why) => return Ok(Contents::Newer(why)),
             Ok(()) if stamp.kind != Kind::Rank => return Ok(Contents::Own(stamp.kind)),
@@ -88,7 +78,7 @@ fn read_from(
         }
     }
     if !is_trace {
-        return window.error.map_or(Ok(Contents::Other(otherwise.into())), Err);
+        return window.error.map_or(Ok(Contents::Other(otherwise)), Err);
     }
     (outline.bytes, outline.cut_off) = (window.bytes, !whole || window.error.is_some());
     Ok(Contents::Trace(outline))
@@ -99,14 +89,6 @@ struct Reader<R, V> {
     outline: Outline,
     is_trace: bool,
     visit: V,
-}
-
-/// Where an array of events stopped.
-#[derive(PartialEq)]
-enum End {
-    AtBracket,
-    BetweenEvents,
-    WithinEvent,
 }
 
 impl<R: Read, V: FnMut(&Event) -> io::Result<()>> Reader<R, V> {
@@ -126,9 +108,9 @@ impl<R: Read, V: FnMut(&Event) -> io::Result<()>> Reader<R, V> {
                 continue;
             }
             let Some(value) = self.value() else { return Ok(None) };
-            let header = &mut self.outline.header;
-            header.note(&text(Some(&key)), &value);
-            if header.stamp.as_ref().is_some_and(|s| s.kind != Kind::Rank || s.check().is_err()) {
+            let outline = &mut self.outline;
+            outline.note(&text(Some(&key)), &value);
+            if outline.stamp.as_ref().is_some_and(|s| s.kind != Kind::Rank || s.check().is_err()) {
                 return Ok(None);
             }
         }
@@ -158,25 +140,23 @@ impl<R: Read, V: FnMut(&Event) -> io::Result<()>> Reader<R, V> {
     }
 
     /// Reads an array of events. After damage, it resumes at the next object that is an event.
-    fn events(&mut self) -> io::Result<End> {
+    /// Returns false if it stops within an event.
+    fn events(&mut self) -> io::Result<bool> {
         self.window.advance(1);
         let mut failures = 0;
         loop {
             let next = if failures == 0 { self.peek() } else { self.window.seek(|b| b == b'{') };
             match next {
-                None if failures == 0 => return Ok(End::BetweenEvents),
-                None => return Ok(End::WithinEvent),
+                None => return Ok(failures == 0),
                 Some(b']') => {
                     self.window.advance(1);
-                    return Ok(End::AtBracket);
+                    return Ok(true);
                 }
                 Some(b'{') if self.event()? => {
                     self.outline.damaged += u64::from(failures > 0);
                     (self.is_trace, failures) = (true, 0);
                 }
-                Some(_) if !self.is_trace || failures == MAX_FAILURES_IN_A_ROW => {
-                    return Ok(End::WithinEvent);
-                }
+                Some(_) if !self.is_trace || failures == MAX_FAILURES_IN_A_ROW => return Ok(false),
                 Some(byte) => {
                     self.window.advance(usize::from(byte == b'{'));
                     failures += 1;
@@ -214,7 +194,7 @@ fn parse<'a, T: Deserialize<'a>>(text: &'a str) -> Result<(T, usize), bool> {
     }
 }
 
-impl Header {
+impl Outline {
     fn note(&mut self, key: &str, value: &RawValue) {
         #[derive(Deserialize)]
         struct Distributed<'a> {
@@ -278,9 +258,9 @@ mod tests {
         for length in r#"{"traceEvents":["#.len()..text.len() {
             let (names, outline) = outline(&text[..length]);
             assert_eq!(names.len(), text[..length].matches(A).count());
-            assert_eq!((outline.cut_off, outline.header.base_ns), (true, None), "{length}");
+            assert_eq!((outline.cut_off, outline.base_ns), (true, None), "{length}");
         }
-        assert_eq!(outline(text).1.header.base_ns, Some(1234));
+        assert_eq!(outline(text).1.base_ns, Some(1234));
     }
 
     #[test]
@@ -290,7 +270,7 @@ mod tests {
             let text = format!(r#"{{"traceEvents":[{}{tail}"#, " ".repeat((256 << 10) - shift));
             let (names, outline) = outline(text);
             assert_eq!(names, ["a", "é€😀"]);
-            assert_eq!((outline.header.base_ns, outline.damaged), (Some(1234), 0));
+            assert_eq!((outline.base_ns, outline.damaged), (Some(1234), 0));
         }
     }
 
@@ -307,7 +287,7 @@ mod tests {
     #[test]
     fn a_rank_may_be_written_as_text_or_with_a_point() {
         let text = r#"{"distributedInfo": {"rank": 10.0, "world_size": "20"}, "traceEvents": []}"#;
-        let Header { rank, world_size, .. } = outline(text).1.header;
+        let Outline { rank, world_size, .. } = outline(text).1;
         assert_eq!((rank, world_size), (Some(10), Some(20)));
     }
 

@@ -33,12 +33,17 @@ pub struct Activity {
     pub waiting: Union,
     /// The calls that end on no rank before they have begun on all.
     pub calls: Vec<Call>,
-    pub kernel_totals: Named<Total>,
-    pub operator_totals: Named<Total>,
-    pub call_totals: Named<Total>,
-    /// Pairs of `B` and `E` events.
-    pub pair_totals: Named<Total>,
+    pub totals: Tables,
     pub peak_bytes: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Tables {
+    pub kernels: Named<Total>,
+    pub operators: Named<Total>,
+    pub calls: Named<Total>,
+    /// Pairs of `B` and `E` events.
+    pub pairs: Named<Total>,
 }
 
 pub struct Step {
@@ -76,12 +81,6 @@ impl Total {
     pub fn of((start, end): Span) -> Self {
         Self { count: 1, ns: end.saturating_sub(start), bytes: 0 }
     }
-
-    pub fn add(&mut self, other: Self) {
-        self.count += other.count;
-        self.ns = self.ns.saturating_add(other.ns);
-        self.bytes = self.bytes.saturating_add(other.bytes);
-    }
 }
 
 /// A table by name, of bounded size.
@@ -101,11 +100,17 @@ impl<T: Default> Named<T> {
 
 impl Named<Total> {
     pub fn add(&mut self, name: &str, total: Total) {
-        self.update(name, |sum| sum.add(total));
+        self.update(name, |sum| {
+            sum.count += total.count;
+            sum.ns = sum.ns.saturating_add(total.ns);
+            sum.bytes = sum.bytes.saturating_add(total.bytes);
+        });
     }
 
     pub fn add_all(&mut self, other: &Self) {
-        other.0.iter().for_each(|(name, total)| self.add(name, *total));
+        for (name, total) in &other.0 {
+            self.add(name, *total);
+        }
     }
 }
 
@@ -132,14 +137,10 @@ impl Activity {
         ] {
             ours.absorb(theirs, &place);
         }
-        for (ours, theirs) in [
-            (&mut self.kernel_totals, other.kernel_totals),
-            (&mut self.operator_totals, other.operator_totals),
-            (&mut self.call_totals, other.call_totals),
-            (&mut self.pair_totals, other.pair_totals),
-        ] {
-            ours.add_all(&theirs);
-        }
+        self.totals.kernels.add_all(&other.totals.kernels);
+        self.totals.operators.add_all(&other.totals.operators);
+        self.totals.calls.add_all(&other.totals.calls);
+        self.totals.pairs.add_all(&other.totals.pairs);
         for (name, theirs) in other.phases.0 {
             self.phases.update(&name, |ours| {
                 ours.spans.absorb(theirs.spans, &place);

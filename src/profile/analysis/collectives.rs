@@ -8,104 +8,99 @@ use std::collections::HashMap;
 use super::activity::Activity;
 use super::intervals::Span;
 use super::scan::digest;
-use super::statistics::median;
+use noderun_actors::statistics::median;
 
-/// Fewer meetings than this say nothing about clocks.
+/// Fewer collectives than this say nothing about clocks.
 const MIN_FOR_CLOCKS: usize = 3;
 
 /// Each rank's part in each collective, sorted so that a collective's parts are adjacent.
 #[derive(Default)]
-pub struct Meetings(Vec<Attendance>);
+pub struct Collectives(Vec<Part>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Attendance {
+struct Part {
     key: u64,
     /// Positions in the list of ranks, and in that rank's calls.
     rank: u32,
     call: u32,
 }
 
-/// How punctual one rank was.
+/// When one rank came to its collectives.
 #[derive(Clone, Default)]
 pub struct Arrivals {
-    pub meetings: u64,
-    /// The meetings to which it came last.
+    pub collectives: u64,
+    /// The collectives to which it came last.
     pub last: u64,
     /// How long the others waited at those, on average over the others.
     pub delay_ns: i64,
-    /// When the meetings of all ranks ended here.
+    /// When the collectives of all ranks ended here, in any order.
     pub common_ends: Vec<i64>,
 }
 
-impl Meetings {
+impl Collectives {
     pub fn find(ranks: &mut [Activity]) -> Self {
         let mut all = Vec::with_capacity(ranks.iter().map(|activity| activity.calls.len()).sum());
         for (rank, activity) in (0..).zip(ranks) {
             number_calls(activity);
             let numbered = (0..).zip(&activity.calls).filter(|(_, call)| call.numbered);
-            all.extend(numbered.map(|(index, call)| Attendance {
-                key: call.key,
-                rank,
-                call: index,
-            }));
+            all.extend(numbered.map(|(index, call)| Part { key: call.key, rank, call: index }));
         }
         all.sort_unstable();
-        all.dedup_by_key(|attendance| (attendance.key, attendance.rank));
+        all.dedup_by_key(|part| (part.key, part.rank));
         Self(all)
     }
 
-    fn iter(&self) -> impl Iterator<Item = &[Attendance]> {
-        self.0.chunk_by(|a, b| a.key == b.key).filter(|meeting| meeting.len() > 1)
+    fn iter(&self) -> impl Iterator<Item = &[Part]> {
+        self.0.chunk_by(|a, b| a.key == b.key).filter(|parts| parts.len() > 1)
     }
 
     /// How far each rank's clock is ahead of the first's, if collectives mostly seem to end on one
     /// rank before they begin on another.
     pub fn estimate_skew(&self, ranks: &[Activity]) -> Option<Vec<i64>> {
         let mut ahead = vec![Vec::new(); ranks.len()];
-        let (mut meetings, mut impossible) = (0, 0);
-        let first_rank = self.0.iter().map(|attendance| attendance.rank).min()?;
-        for meeting in self.iter().filter(|meeting| meeting[0].rank == first_rank) {
-            let spans = || meeting.iter().map(|attendance| attendance.span(ranks));
-            meetings += 1;
+        let (mut collectives, mut impossible) = (0, 0);
+        let first_rank = self.0.iter().map(|part| part.rank).min()?;
+        for parts in self.iter().filter(|parts| parts[0].rank == first_rank) {
+            let spans = || parts.iter().map(|part| part.span(ranks));
+            collectives += 1;
             impossible += usize::from(spans().map(|s| s.0).max() > spans().map(|s| s.1).min());
-            for (attendance, (_, end)) in meeting.iter().zip(spans()) {
-                ahead[attendance.rank as usize].push(end - meeting[0].span(ranks).1);
+            for (part, (_, end)) in parts.iter().zip(spans()) {
+                ahead[part.rank as usize].push(end - parts[0].span(ranks).1);
             }
         }
         let typical = |ahead: Vec<i64>| median(ahead.into_iter().map(|ns| ns as f64)) as i64;
-        (meetings >= MIN_FOR_CLOCKS && 2 * impossible > meetings)
+        (collectives >= MIN_FOR_CLOCKS && 2 * impossible > collectives)
             .then(|| ahead.into_iter().map(typical).collect())
     }
 
-    /// Notes each rank's waiting in its activity, and returns its punctuality.
+    /// Notes each rank's waiting in its activity, and returns its arrivals.
     pub fn attribute(&self, ranks: &mut [Activity]) -> Vec<Arrivals> {
         let mut arrivals = vec![Arrivals::default(); ranks.len()];
         let everyone = ranks.iter().filter(|activity| !activity.calls.is_empty()).count();
-        for meeting in self.iter() {
-            let lengths = meeting.iter().map(|a| (a.span(ranks).1 - a.span(ranks).0, a.rank));
+        for parts in self.iter() {
+            let lengths = parts.iter().map(|a| (a.span(ranks).1 - a.span(ranks).0, a.rank));
             let Some((shortest, last)) = lengths.min() else { continue };
             let mut delay_ns = 0;
-            for attendance in meeting {
-                let rank = attendance.rank as usize;
-                let call = ranks[rank].calls[attendance.call as usize];
+            for part in parts {
+                let rank = part.rank as usize;
+                let call = ranks[rank].calls[part.call as usize];
                 let (start, end) = call.span;
                 if !call.wait_known {
                     ranks[rank].waiting.add((start, end - shortest));
                 }
-                delay_ns += (end - start - shortest) / (meeting.len() as i64 - 1);
-                arrivals[rank].meetings += 1;
-                arrivals[rank].common_ends.extend((meeting.len() == everyone).then_some(end));
+                delay_ns += (end - start - shortest) / (parts.len() as i64 - 1);
+                arrivals[rank].collectives += 1;
+                arrivals[rank].common_ends.extend((parts.len() == everyone).then_some(end));
             }
             let last = &mut arrivals[last as usize];
             last.last += u64::from(delay_ns > 0);
             last.delay_ns = last.delay_ns.saturating_add(delay_ns);
         }
-        arrivals.iter_mut().for_each(|arrivals| arrivals.common_ends.sort_unstable());
         arrivals
     }
 }
 
-impl Attendance {
+impl Part {
     fn span(&self, ranks: &[Activity]) -> Span {
         ranks[self.rank as usize].calls[self.call as usize].span
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use noderun::profile::Memory;
+use crate::profile::Memory;
 use noderun_actors::profiling::spool::{STATUS_EVENT, Status};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -71,7 +71,9 @@ impl Scan {
                 self.activity.accelerator.absorb(spans, |ns| ns);
             }
         }
-        self.extent.into_iter().for_each(|extent| self.activity.recorded.add(extent));
+        if let Some(extent) = self.extent {
+            self.activity.recorded.add(extent);
+        }
         self.activity.calls.shrink_to_fit();
     }
 
@@ -88,18 +90,18 @@ impl Scan {
             ("kernel" | "Kernel", _) => {
                 activity.device.add(span);
                 activity.kernels.add(span);
-                activity.kernel_totals.add(&name, Total::of(span));
+                activity.totals.kernels.add(&name, Total::of(span));
             }
             ("gpu_memcpy" | "gpu_memset" | "Memcpy" | "Memset", _) => activity.device.add(span),
             ("user_annotation" | "cpu_op", _) if name.starts_with("gloo:") => {
-                self.transfer(&name, is_meeting(&name), span);
+                self.transfer(&name, synchronizes(&name), span);
             }
             // This only launches the kernel that communicates.
             ("user_annotation", _) if name.starts_with("nccl:") => {}
             ("user_annotation", _) => self.phase(name.trim_matches(['#', ' ']), span, None),
             ("cpu_op", _) => {
                 activity.host_work.add(span);
-                activity.operator_totals.add(&name, Total::of(span));
+                activity.totals.operators.add(&name, Total::of(span));
                 if name.starts_with("autograd::engine::evaluate_function") {
                     self.phase("backward", span, None);
                 }
@@ -109,7 +111,7 @@ impl Scan {
                 self.transfer(&name, true, span);
             }
             ("phase", _) => self.phase(&name, span, event.args()),
-            ("span", _) => activity.operator_totals.add(&name, Total::of(span)),
+            ("span", _) => activity.totals.operators.add(&name, Total::of(span)),
             ("call", _) => self.call(event, &name, span, true),
             ("background_call", _) => self.call(event, &name, span, false),
             ("blocked", _) => activity.blocked.add(span),
@@ -140,13 +142,13 @@ impl Scan {
         }
         let Some(Args { label, group, call, bytes, wait_us }) = event.args() else { return };
         let activity = &mut self.activity;
-        activity.call_totals.add(&format!("{kind} ({label})"), Total { bytes, ..Total::of(span) });
+        activity.totals.calls.add(&format!("{kind} ({label})"), Total { bytes, ..Total::of(span) });
         if blocking {
             activity.blocked.add(span);
             let wait = parse_micros(wait_us.get()).unwrap_or(0).clamp(0, span.1 - span.0);
             activity.waiting.add((span.0, span.0 + wait));
         }
-        if is_meeting(kind) {
+        if synchronizes(kind) {
             let key = digest((group, call));
             activity.calls.push(Call { key, numbered: true, wait_known: blocking, span });
         }
@@ -164,29 +166,29 @@ impl Scan {
         let kind = collective.unwrap_or(name.split('(').next().unwrap_or(name));
         self.activity.device.add(span);
         self.activity.nccl.add(span);
-        self.activity.call_totals.add(kind, Total::of(span));
+        self.activity.totals.calls.add(kind, Total::of(span));
         // Older traces do not say so, but an all-to-all runs as a SendRecv kernel.
-        if is_meeting(kind) || kind.contains("SendRecv") {
-            self.meeting((kind, text(group)), span);
+        if synchronizes(kind) || kind.contains("SendRecv") {
+            self.collective((kind, text(group)), span);
         }
     }
 
-    fn transfer(&mut self, name: &str, is_meeting: bool, span: Span) {
+    fn transfer(&mut self, name: &str, synchronizes: bool, span: Span) {
         self.activity.transfers.add(span);
-        self.activity.call_totals.add(name, Total::of(span));
-        if is_meeting {
-            self.meeting(name, span);
+        self.activity.totals.calls.add(name, Total::of(span));
+        if synchronizes {
+            self.collective(name, span);
         }
     }
 
-    fn meeting(&mut self, series: impl Hash, span: Span) {
+    fn collective(&mut self, series: impl Hash, span: Span) {
         let call = Call { key: digest(series), numbered: false, wait_known: false, span };
         self.activity.calls.push(call);
     }
 
     /// A `B` event and its `E`. The names that mean something are Horovod's.
     fn pair(&mut self, name: &str, span: Span) {
-        self.activity.pair_totals.add(name, Total::of(span));
+        self.activity.totals.pairs.add(name, Total::of(span));
         if name.starts_with("NEGOTIATE_") {
             self.activity.transfers.add(span);
             self.activity.waiting.add(span);
@@ -208,7 +210,7 @@ impl Scan {
 }
 
 /// Whether a call of this kind ends on no rank before it has begun on all.
-fn is_meeting(kind: &str) -> bool {
+fn synchronizes(kind: &str) -> bool {
     let kind = kind.to_ascii_lowercase().replace('_', "");
     ["allreduce", "allgather", "alltoall", "reducescatter", "barrier"]
         .iter()

@@ -118,7 +118,9 @@ mod tests {
         #[test]
         fn intervals_behave_as_sets(a in spans(), b in spans()) {
             let mut union = Union::default();
-            a.iter().for_each(|&span| union.add(span));
+            for &span in &a {
+                union.add(span);
+            }
             let (x, y): (_, Intervals) = (union.finish(), b.iter().copied().collect());
             let (a, b) = (moments(&a), moments(&b));
             prop_assert_eq!(x.length(), a.len() as i64);

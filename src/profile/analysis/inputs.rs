@@ -4,23 +4,58 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use noderun::profile::Profile;
-use noderun_actors::profiling::format::{Kind, ORIGINS_FILE, Origins, RANKS_FOLDER};
+use noderun_actors::profiling::format::{
+    Kind, NewerFormat, ORIGINS_FILE, Origins, RANKS_FOLDER, REPORT_FILE,
+};
 
-use super::analysis::Scan;
-use super::trace::{self, Contents, Outline};
-use super::{BadInput, in_parallel};
+use super::in_parallel;
+use super::scan::Scan;
+use crate::profile::Profile;
+use crate::profile::trace::{self, Contents, Outline};
 
 const MAX_FILES: usize = 100_000;
 const MAX_ORIGINS_BYTES: u64 = 256 << 20;
+
+/// Why there is no [`Analysis`](super::Analysis).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReadError {
+    /// The `paths` hold no trace and no node record. The `warnings` say what was skipped.
+    #[error(
+        "no trace or node record in {}; give Chrome-format traces, or the profile folder of a run \
+         with --profile",
+        paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(", ")
+    )]
+    #[non_exhaustive]
+    Empty { paths: Vec<PathBuf>, warnings: Vec<String> },
+    /// A path that was given does not exist, or cannot be reached.
+    #[error("{}: {cause}; give a trace, or a folder of traces", path.display())]
+    #[non_exhaustive]
+    Path { path: PathBuf, cause: io::Error },
+    /// A later version of noderun wrote this file.
+    #[error("cannot read {}: {}", path.display(), NewerFormat(*version))]
+    #[non_exhaustive]
+    NewerFormat { path: PathBuf, version: u32 },
+    /// The paths hold the profiles of two runs.
+    #[error(
+        "{} and {} belong to different runs; give one profile folder at a time",
+        first.display(),
+        second.display()
+    )]
+    #[non_exhaustive]
+    DifferentRuns { first: PathBuf, second: PathBuf },
+    /// The paths hold more than 100,000 files.
+    #[error("there are over {MAX_FILES} files; give fewer paths")]
+    TooManyFiles,
+}
 
 /// A trace that has been read once.
 pub struct Trace {
     pub path: PathBuf,
     pub outline: Outline,
     pub scan: Scan,
-    /// The rank whose folder it was carried from.
-    pub carried_from: Option<usize>,
+    /// The rank in whose folder of a profile it lies.
+    pub folder_rank: Option<usize>,
 }
 
 /// All that was found under the paths, and what had to be skipped.
@@ -33,15 +68,10 @@ pub struct Inputs {
 }
 
 impl Inputs {
-    /// Whether there is nothing to analyse.
-    pub fn is_empty(&self) -> bool {
-        self.traces.is_empty() && self.records.is_none()
-    }
-
     /// A file that cannot be used costs a warning, unless a later version wrote it.
-    pub fn read(paths: &[PathBuf]) -> Result<Self, BadInput> {
+    pub fn read(paths: Vec<PathBuf>) -> Result<Self, ReadError> {
         let mut inputs = Self::default();
-        let files = inputs.find(paths)?;
+        let files = inputs.find(&paths)?;
         let ranks_folder = inputs.read_origins(&files)?;
         let scans = in_parallel(&files, |file| {
             let mut scan = Scan::default();
@@ -57,10 +87,10 @@ impl Inputs {
         for (Found { path, real_path }, read) in files.into_iter().zip(scans) {
             match read {
                 Ok((Contents::Trace(outline), scan)) => {
-                    let carried_from = ranks_folder.as_ref().and_then(|folder| {
+                    let folder_rank = ranks_folder.as_ref().and_then(|folder| {
                         real_path.strip_prefix(folder).ok()?.iter().next()?.to_str()?.parse().ok()
                     });
-                    inputs.traces.push(Trace { path, outline, scan: *scan, carried_from });
+                    inputs.traces.push(Trace { path, outline, scan: *scan, folder_rank });
                 }
                 Ok((Contents::Own(Kind::Node), _)) => match Profile::load_files([&path]) {
                     Ok(_) => records.push(path),
@@ -71,19 +101,20 @@ impl Inputs {
                 }
                 Ok((Contents::Own(_), _)) => {}
                 // What is left of its profile would give figures that look whole and are not.
-                Ok((Contents::Newer(why), _)) => {
-                    return Err(BadInput(format!("cannot read {}: {why}", path.display())));
+                Ok((Contents::Newer(NewerFormat(version)), _)) => {
+                    return Err(ReadError::NewerFormat { path, version });
                 }
-                Ok((Contents::Other(_), _)) if path.ends_with(super::REPORT_FILE) => {}
+                Ok((Contents::Other(_), _)) if path.ends_with(REPORT_FILE) => {}
                 Ok((Contents::Other(why), _)) => inputs.skip(&path, format!("not a trace: {why}")),
                 Err(error) => inputs.skip(&path, error),
             }
         }
         inputs.records = Profile::load_files(records).ok();
-        for path in
-            inputs.records.iter().flat_map(|records| records.stale.clone()).collect::<Vec<_>>()
-        {
+        for path in inputs.records.as_ref().map_or_else(Vec::new, |records| records.stale.clone()) {
             inputs.skip(&path, "it is a record of another run or an earlier gather");
+        }
+        if inputs.traces.is_empty() && inputs.records.is_none() {
+            return Err(ReadError::Empty { paths, warnings: inputs.warnings });
         }
         Ok(inputs)
     }
@@ -93,11 +124,9 @@ impl Inputs {
     }
 
     /// Every regular file under `paths`, once each. Links to folders are followed only if given.
-    fn find(&mut self, paths: &[PathBuf]) -> Result<Vec<Found>, BadInput> {
+    fn find(&mut self, paths: &[PathBuf]) -> Result<Vec<Found>, ReadError> {
         for path in paths {
-            let advice = "give a trace, or a folder of traces";
-            path.metadata()
-                .map_err(|why| BadInput(format!("{}: {why}; {advice}", path.display())))?;
+            path.metadata().map_err(|cause| ReadError::Path { path: path.clone(), cause })?;
         }
         let (mut files, mut seen) = (Vec::new(), HashSet::new());
         let mut pending: Vec<_> = paths.iter().rev().map(|path| (path.clone(), true)).collect();
@@ -123,16 +152,14 @@ impl Inputs {
                 }
             }
             if files.len() > MAX_FILES {
-                return Err(BadInput(format!(
-                    "there are over {MAX_FILES} files; give fewer paths"
-                )));
+                return Err(ReadError::TooManyFiles);
             }
         }
         Ok(files)
     }
 
     /// Reads the hosts and clocks of the run that `files` belong to. Returns its folder of ranks.
-    fn read_origins(&mut self, files: &[Found]) -> Result<Option<PathBuf>, BadInput> {
+    fn read_origins(&mut self, files: &[Found]) -> Result<Option<PathBuf>, ReadError> {
         let folders: BTreeSet<_> =
             files.iter().flat_map(|file| file.real_path.ancestors().skip(1)).collect();
         let mut found: Option<PathBuf> = None;
@@ -142,11 +169,7 @@ impl Inputs {
                 continue;
             }
             if let Some(first) = found {
-                return Err(BadInput(format!(
-                    "{} and {} belong to different runs; give one profile folder at a time",
-                    first.display(),
-                    folder.display()
-                )));
+                return Err(ReadError::DifferentRuns { first, second: folder.to_owned() });
             }
             found = Some(folder.to_owned());
             match load_origins(&path) {
@@ -172,9 +195,11 @@ fn children(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(names.into_iter().map(|name| folder.join(name)).collect())
 }
 
-fn load_origins(path: &Path) -> anyhow::Result<Origins> {
-    anyhow::ensure!(path.metadata()?.len() <= MAX_ORIGINS_BYTES, "it is larger than 256 MiB");
+fn load_origins(path: &Path) -> Result<Origins, Box<dyn std::error::Error>> {
+    if path.metadata()?.len() > MAX_ORIGINS_BYTES {
+        return Err("it is larger than 256 MiB".into());
+    }
     let origins: Origins = serde_json::from_slice(&fs::read(path)?)?;
-    origins.noderun.check().map_err(anyhow::Error::msg)?;
+    origins.noderun.check()?;
     Ok(origins)
 }

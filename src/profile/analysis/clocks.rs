@@ -20,10 +20,10 @@ pub struct Clocks {
 
 /// Converts one file's times to Unix time on rank 0's clock.
 #[derive(Clone, Default)]
-pub struct Placement {
+pub struct TimeMap {
     before_ns: i64,
-    pub map: Option<Arc<ClockMap>>,
-    after_ns: i64,
+    map: Option<Arc<ClockMap>>,
+    pub after_ns: i64,
 }
 
 impl Clocks {
@@ -49,14 +49,14 @@ impl Clocks {
     }
 
     /// For noderun's own trace, whose times are those of the monotonic clock `identity`.
-    pub fn place_monotonic(&self, identity: &str) -> Option<Placement> {
+    pub fn place_monotonic(&self, identity: &str) -> Option<TimeMap> {
         let map = Some(self.get(identity)?.clone());
-        Some(Placement { before_ns: 0, map, after_ns: self.epoch_ns })
+        Some(TimeMap { before_ns: 0, map, after_ns: self.epoch_ns })
     }
 
     /// For another program's trace, which begins at `start_ns` after `base_ns` on one of the two
     /// clocks of the host `identity`, or else on a clock of its own.
-    pub fn place(&self, identity: &str, base_ns: i64, start_ns: i64) -> Option<Placement> {
+    pub fn place(&self, identity: &str, base_ns: i64, start_ns: i64) -> Option<TimeMap> {
         let (map, start_ns) = (self.get(identity)?, base_ns.saturating_add(start_ns));
         let began = map.first().local.monotonic_ns;
         // Kineto converts all its times by one rule, so the wall clock is consulted only once.
@@ -65,21 +65,17 @@ impl Clocks {
             // A trace that counts from its own start has times as small as a new host's uptime.
             Some(0).filter(|zero| is_near(zero) && start_ns >= began)
         })?;
-        Some(Placement {
+        Some(TimeMap {
             before_ns: base_ns.saturating_sub(epoch_ns),
             ..self.place_monotonic(identity)?
         })
     }
 }
 
-impl Placement {
+impl TimeMap {
     /// Takes the file's times as they are.
     pub fn as_written(base_ns: i64) -> Self {
         Self { before_ns: base_ns, ..Self::default() }
-    }
-
-    pub fn shift(&mut self, ns: i64) {
-        self.after_ns = self.after_ns.saturating_add(ns);
     }
 
     pub fn at(&self, ns: i64) -> i64 {

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Rank;
 use super::intervals::Span;
-use super::statistics::{median, medians_of_others, spread};
+use noderun_actors::statistics::{median, medians_of_others, spread};
 
 pub const MIN_STEPS: usize = 3;
 /// In the median step, a straggler's own time exceeds its peers' by at least this fraction.
@@ -30,27 +30,40 @@ pub struct Comparison {
     pub peers_ns: f64,
 }
 
+/// A rank that was steadily slower than its peers, and the evidence. Its *own time* is a step less
+/// the time for which communication held it up. Times are those of the median step.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Straggler {
-    /// Its position in the list of ranks.
-    pub index: usize,
-    /// Medians over the steps.
-    pub excess: f64,
-    pub own_ns: f64,
-    pub peers_ns: f64,
-    pub steps: usize,
-    pub slow_steps: usize,
-    /// Absent if no phase is marked.
+    /// The rank in the job.
+    pub rank: usize,
+    /// The phase in which it loses its time, or `(outside any phase)`. Absent if none is marked.
     pub phase: Option<String>,
-    /// Largest excess first.
+    /// Its own time.
+    pub own_ns: f64,
+    /// The median of its peers' own times.
+    pub peers_ns: f64,
+    /// How much longer it took, as a fraction of its peers' time.
+    pub excess: f64,
+    /// How many steps were compared.
+    pub steps: usize,
+    /// In how many of them it took over 5 % longer.
+    pub slow_steps: usize,
+    /// Each of its phases, the largest excess first.
     pub phases: Vec<PhaseExcess>,
     /// Further ranks that pass the same test, slowest first.
-    pub others: Vec<usize>,
+    pub also_slow: Vec<usize>,
 }
 
-/// Own time in one phase, in the median step.
+/// A [`Straggler`] against its peers in one phase.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct PhaseExcess {
+    /// The phase's name.
     pub name: String,
+    /// The straggler's own time in the phase.
     pub own_ns: f64,
+    /// The median of its peers' own times in the phase.
     pub peers_ns: f64,
 }
 
@@ -70,70 +83,72 @@ fn peer_groups(ranks: &[Rank]) -> Vec<Vec<usize>> {
     if groups.iter().all(|group| group.len() > 1) { groups } else { vec![groups.concat()] }
 }
 
-/// For each rank, every step that it shares with a peer.
-pub fn compare(ranks: &[Rank]) -> Vec<Vec<Comparison>> {
-    let mut comparisons = vec![Vec::new(); ranks.len()];
-    for group in peer_groups(ranks) {
-        let steps: BTreeSet<_> =
-            group.iter().flat_map(|&i| ranks[i].times.periods.keys()).collect();
-        for &step in steps {
-            let own = |&index: &usize| {
-                let times = &ranks[index].times;
-                Some((index, times.own_ns(*times.periods.get(&step)?)))
-            };
-            let (present, own): (Vec<_>, Vec<_>) = group.iter().filter_map(own).unzip();
-            if present.len() > 1 {
-                for ((index, &own_ns), peers_ns) in
-                    present.iter().zip(&own).zip(medians_of_others(&own))
-                {
-                    comparisons[*index].push(Comparison { step, own_ns, peers_ns });
-                }
+/// Fills in the comparisons of the ranks of `group`.
+fn compare(ranks: &mut [Rank], group: &[usize]) {
+    let steps: BTreeSet<u64> =
+        group.iter().flat_map(|&index| ranks[index].times.periods.keys()).copied().collect();
+    for step in steps {
+        let own = |&index: &usize| {
+            let times = &ranks[index].times;
+            Some((index, times.own_ns(*times.periods.get(&step)?)))
+        };
+        let (present, own): (Vec<_>, Vec<_>) = group.iter().filter_map(own).unzip();
+        if present.len() > 1 {
+            for ((&index, &own_ns), peers_ns) in
+                present.iter().zip(&own).zip(medians_of_others(&own))
+            {
+                ranks[index].comparisons.push(Comparison { step, own_ns, peers_ns });
             }
         }
     }
-    comparisons
 }
 
-pub fn find(ranks: &[Rank], comparisons: &[Vec<Comparison>]) -> Option<Straggler> {
-    let excesses: Vec<Vec<_>> =
-        comparisons.iter().map(|steps| steps.iter().map(Comparison::excess).collect()).collect();
-    let usual_noise = median(excesses.iter().filter(|e| !e.is_empty()).map(|e| spread(e)));
-    let candidate = |(index, excesses): (usize, &Vec<f64>)| {
+/// Compares the ranks of one job, and returns the slowest that passes every test.
+pub(super) fn find(ranks: &mut [Rank]) -> Option<Straggler> {
+    let groups = peer_groups(ranks);
+    for group in &groups {
+        compare(ranks, group);
+    }
+    let excesses = |rank: &Rank| Vec::from_iter(rank.comparisons.iter().map(Comparison::excess));
+    let compared = ranks.iter().filter(|rank| !rank.comparisons.is_empty());
+    let usual_noise = median(compared.map(|rank| spread(&excesses(rank))));
+    let candidate = |(index, rank): (usize, &Rank)| {
+        let excesses = excesses(rank);
         let (steps, excess) = (excesses.len(), median(excesses.iter().copied()));
         let slow_steps = excesses.iter().filter(|&&excess| excess > MIN_EXCESS / 2.0).count();
-        let standard_error = 1.2533 * spread(excesses).max(usual_noise) / (steps as f64).sqrt();
-        let own_ns = median(comparisons[index].iter().map(|step| step.own_ns));
-        let peers_ns = median(comparisons[index].iter().map(|step| step.peers_ns));
-        let step_ns = median(ranks[index].times.periods.values().map(|s| (s.1 - s.0) as f64));
+        let standard_error = 1.2533 * spread(&excesses).max(usual_noise) / (steps as f64).sqrt();
+        let own_ns = median(rank.comparisons.iter().map(|step| step.own_ns));
+        let peers_ns = median(rank.comparisons.iter().map(|step| step.peers_ns));
+        let step_ns = median(rank.times.periods.values().map(|s| (s.1 - s.0) as f64));
         let passes = steps >= MIN_STEPS
             && excess >= MIN_EXCESS
             && slow_steps as f64 >= MIN_PERSISTENCE * steps as f64
             && excess >= MIN_SIGNIFICANCE * standard_error
             && own_ns - peers_ns >= MIN_COST * step_ns;
-        let (phase, phases, others) = Default::default();
-        passes.then_some(Straggler {
-            index,
-            excess,
+        let straggler = Straggler {
+            rank: rank.source.rank?,
+            phase: None,
             own_ns,
             peers_ns,
+            excess,
             steps,
             slow_steps,
-            phase,
-            phases,
-            others,
-        })
+            phases: Vec::new(),
+            also_slow: Vec::new(),
+        };
+        passes.then_some((index, straggler))
     };
-    let mut candidates: Vec<_> = excesses.iter().enumerate().filter_map(candidate).collect();
-    candidates.sort_by(|a, b| b.own_ns.total_cmp(&a.own_ns));
+    let mut candidates: Vec<_> = ranks.iter().enumerate().filter_map(candidate).collect();
+    candidates.sort_by(|a, b| b.1.own_ns.total_cmp(&a.1.own_ns));
     let mut candidates = candidates.into_iter();
-    let mut worst = candidates.next()?;
-    worst.others = candidates.map(|other| other.index).collect();
-    worst.phases = compare_phases(ranks, worst.index, &comparisons[worst.index]);
-    worst.phase = blame(&worst.phases);
-    Some(worst)
+    let (index, worst) = candidates.next()?;
+    let phases = compare_phases(ranks, index, groups.iter().find(|group| group.contains(&index))?);
+    let also_slow = candidates.map(|(_, other)| other.rank).collect();
+    Some(Straggler { phase: blame(&phases), phases, also_slow, ..worst })
 }
 
-fn compare_phases(ranks: &[Rank], index: usize, steps: &[Comparison]) -> Vec<PhaseExcess> {
+fn compare_phases(ranks: &[Rank], index: usize, group: &[usize]) -> Vec<PhaseExcess> {
+    let steps = &ranks[index].comparisons;
     let names: Vec<_> = ranks[index].times.phases.keys().map(String::as_str).collect();
     if names.is_empty() {
         return Vec::new();
@@ -153,9 +168,7 @@ fn compare_phases(ranks: &[Rank], index: usize, steps: &[Comparison]) -> Vec<Pha
         };
         names.iter().map(in_phase).chain([outside]).collect::<Vec<_>>()
     };
-    let group = peer_groups(ranks).into_iter().find(|group| group.contains(&index));
-    let peers: Vec<_> =
-        group.into_iter().flatten().filter(|&i| i != index).map(median_own).collect();
+    let peers: Vec<_> = group.iter().copied().filter(|&i| i != index).map(median_own).collect();
     let mut phases: Vec<_> =
         (names.iter().chain([&OUTSIDE_PHASES]).zip(median_own(index)).enumerate())
             .map(|(column, (name, own_ns))| PhaseExcess {

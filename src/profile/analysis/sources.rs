@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 
-use noderun::profile::ClockOffset;
 use noderun_actors::profiling::format::Origins;
+use serde_json::{Value, json};
 
 use super::activity::Activity;
-use super::clocks::{Clocks, Placement};
-use crate::profile::inputs::Trace;
-use crate::profile::show;
+use super::clocks::{Clocks, TimeMap};
+use super::inputs::Trace;
 use crate::profile::trace::Tracks;
+use crate::profile::{ClockOffset, show};
 
 /// Times before this, in 2001, are not Unix times.
 const UNIX_TIMES_FROM_NS: i64 = 1_000_000_000_000_000_000;
@@ -36,8 +36,8 @@ pub struct Source {
 pub struct File {
     pub path: PathBuf,
     pub bytes: u64,
-    pub tracks: Tracks,
-    pub placement: Placement,
+    pub(super) tracks: Tracks,
+    pub(super) time_map: TimeMap,
 }
 
 /// How a rank's times were put on rank 0's clock.
@@ -52,7 +52,34 @@ pub enum Clock {
     },
 }
 
+impl Clock {
+    /// How far it is ahead of rank 0's, and the error of that if it was measured.
+    pub fn offset_ns(self) -> Option<(i64, Option<i64>)> {
+        match self {
+            Self::AsWritten => None,
+            Self::Measured(offset) => Some((offset.ahead_ns, Some(offset.error_ns))),
+            Self::Estimated { ahead_ns } => Some((ahead_ns, None)),
+        }
+    }
+
+    pub fn to_json(self) -> Value {
+        let Some((ahead_ns, error_ns)) = self.offset_ns() else { return Value::Null };
+        json!({ "ahead_us": show::micros(ahead_ns), "error_us": error_ns.map(show::micros) })
+    }
+}
+
 impl Source {
+    pub(super) fn set_skew(&mut self, ahead_ns: i64) {
+        self.clock = Clock::Estimated { ahead_ns };
+        for file in &mut self.files {
+            file.time_map.after_ns = file.time_map.after_ns.saturating_sub(ahead_ns);
+        }
+    }
+
+    pub fn known_host(&self) -> Option<&str> {
+        Some(&*self.host).filter(|host| !host.is_empty())
+    }
+
     /// `rank 3`, or the name of a file that states no rank.
     pub fn name(&self) -> String {
         let file = self.files.first().and_then(|file| file.path.file_name()).unwrap_or_default();
@@ -61,10 +88,7 @@ impl Source {
 
     /// The name, with the host if that is known.
     pub fn title(&self) -> String {
-        match &*self.host {
-            "" => self.name(),
-            host => format!("{} ({host})", self.name()),
-        }
+        self.known_host().map_or_else(|| self.name(), |host| format!("{} ({host})", self.name()))
     }
 }
 
@@ -77,9 +101,9 @@ pub fn sort_into_ranks(
     lend_base_times(&mut traces);
     let clocks = origins.map(|origins| Clocks::new(&origins.clocks)).unwrap_or_default();
     let mut ranks = Vec::new();
-    let mut carried = BTreeMap::new();
+    let mut by_rank = BTreeMap::new();
     for origin in origins.iter().flat_map(|origins| &origins.ranks) {
-        carried.insert(origin.rank, (ranks.len(), &*origin.clock));
+        by_rank.insert(origin.rank, (ranks.len(), &*origin.clock));
         let source = Source {
             rank: Some(origin.rank),
             world_size: origins.map(|origins| origins.ranks.len()),
@@ -104,11 +128,11 @@ pub fn sort_into_ranks(
     let mut latest = BTreeMap::new();
     for trace in traces {
         warn_of_damage(&trace, warnings);
-        let header = &trace.outline.header;
-        let known = trace.carried_from.and_then(|rank| carried.get(&rank)).copied();
+        let outline = &trace.outline;
+        let known = trace.folder_rank.and_then(|rank| by_rank.get(&rank)).copied();
         let (index, host_clock) = known.unwrap_or_else(|| {
             let who =
-                (trace.carried_from.or(header.rank).or(byteps_rank(&trace)), header.world_size);
+                (trace.folder_rank.or(outline.rank).or(byteps_rank(&trace)), outline.world_size);
             let same = latest.get(&who).copied();
             let same = same.filter(|&index| who.0.is_some() && !repeats(&ranks[index], &trace));
             let index = same.unwrap_or_else(|| {
@@ -120,36 +144,36 @@ pub fn sort_into_ranks(
             (index, "")
         });
         let (base_ns, start_ns) =
-            (header.base_ns.unwrap_or(0), trace.scan.extent.unwrap_or_default().0);
-        let placement =
-            (header.stamp.as_ref().and_then(|stamp| clocks.place_monotonic(&stamp.clock)))
+            (outline.base_ns.unwrap_or(0), trace.scan.extent.unwrap_or_default().0);
+        let time_map =
+            (outline.stamp.as_ref().and_then(|stamp| clocks.place_monotonic(&stamp.clock)))
                 .or_else(|| clocks.place(host_clock, base_ns, start_ns));
-        if placement.is_none() && clocks.get(host_clock).is_some() && trace.scan.extent.is_some() {
+        if time_map.is_none() && clocks.get(host_clock).is_some() && trace.scan.extent.is_some() {
             let path = trace.path.display();
             warnings
                 .push(format!("{path} counts on a clock of its own, so its times are not aligned"));
         }
-        add(&mut ranks[index], trace, placement.unwrap_or(Placement::as_written(base_ns)));
+        add(&mut ranks[index], trace, time_map.unwrap_or(TimeMap::as_written(base_ns)));
     }
     ranks.sort_by_key(|(source, _)| (source.rank.is_none(), source.rank));
     ranks
 }
 
-fn add((source, activity): &mut (Source, Activity), trace: Trace, placement: Placement) {
+fn add((source, activity): &mut (Source, Activity), trace: Trace, time_map: TimeMap) {
     let Trace { path, outline, scan, .. } = trace;
-    activity.absorb(scan.activity, |ns| placement.at(ns));
+    activity.absorb(scan.activity, |ns| time_map.at(ns));
     for (phase, count) in scan.events_by_phase.0 {
         *source.events_by_phase.entry(phase).or_default() += count;
     }
-    source.base_ns = source.base_ns.or(outline.header.base_ns);
+    source.base_ns = source.base_ns.or(outline.base_ns);
     source.stage = source.stage.or(scan.status.stage);
     source.dropped_events = source.dropped_events.saturating_add(scan.status.dropped_events);
     if source.host.is_empty() {
-        let stamped = outline.header.stamp.map(|stamp| stamp.host);
-        source.host = stamped.or(outline.header.host).unwrap_or_default();
+        let stamped = outline.stamp.map(|stamp| stamp.host);
+        source.host = stamped.or(outline.host).unwrap_or_default();
     }
     source.cut_off |= outline.cut_off;
-    source.files.push(File { path, bytes: outline.bytes, tracks: scan.tracks, placement });
+    source.files.push(File { path, bytes: outline.bytes, tracks: scan.tracks, time_map });
 }
 
 /// Whether a trace is a copy or comes from another run, rather than more of the same rank.
@@ -167,11 +191,11 @@ fn byteps_rank(trace: &Trace) -> Option<usize> {
 /// Kineto writes its base time last, so a crash loses it. The ranks of a job share one.
 fn lend_base_times(traces: &mut [Trace]) {
     let mut foreign =
-        traces.iter().map(|trace| &trace.outline.header).filter(|h| h.stamp.is_none());
-    let base_ns = foreign.find_map(|header| header.base_ns);
+        traces.iter().map(|trace| &trace.outline).filter(|outline| outline.stamp.is_none());
+    let base_ns = foreign.find_map(|outline| outline.base_ns);
     for Trace { outline, scan, .. } in traces {
         if outline.cut_off && scan.extent.is_some_and(|(start, _)| start < UNIX_TIMES_FROM_NS) {
-            outline.header.base_ns = outline.header.base_ns.or(base_ns);
+            outline.base_ns = outline.base_ns.or(base_ns);
         }
     }
 }

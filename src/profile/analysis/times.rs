@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::activity::{Activity, Named, Step, Total};
+use super::activity::{Activity, Step, Tables};
+use super::collectives::Arrivals;
 use super::intervals::{Intervals, Span};
-use super::meetings::Arrivals;
 
 /// A run without steps is cut into this many stretches, at the ends of collectives.
 const STRETCHES: usize = 24;
@@ -24,10 +24,7 @@ pub struct Times {
     pub device: Option<Device>,
     pub phases: BTreeMap<String, PhaseTimes>,
     pub arrivals: Arrivals,
-    pub kernels: Named<Total>,
-    pub operators: Named<Total>,
-    pub calls: Named<Total>,
-    pub pairs: Named<Total>,
+    pub totals: Tables,
     pub peak_bytes: Option<u64>,
 }
 
@@ -58,7 +55,7 @@ pub struct PhaseTimes {
 }
 
 impl Times {
-    pub fn new(activity: Activity, mut arrivals: Arrivals) -> Self {
+    pub(super) fn new(activity: Activity, mut arrivals: Arrivals) -> Self {
         let (all, kernels) = (activity.device.finish(), activity.kernels.finish());
         let (nccl, recorded) = (activity.nccl.finish(), activity.recorded.finish());
         let device = all.extent().map(|(start, end)| Device {
@@ -89,7 +86,8 @@ impl Times {
             other: window.length() - computed - held,
         };
 
-        let ends = std::mem::take(&mut arrivals.common_ends);
+        let mut ends = std::mem::take(&mut arrivals.common_ends);
+        ends.sort_unstable();
         let periods = if activity.steps.is_empty() {
             let cuts: Vec<_> = ends.iter().step_by((ends.len() / STRETCHES).max(1)).collect();
             (1..).zip(cuts.windows(2).map(|pair| (*pair[0], *pair[1]))).collect()
@@ -102,10 +100,7 @@ impl Times {
                 .map(|(name, p)| (name, PhaseTimes { spans: p.spans.finish(), memory: p.memory }))
                 .collect(),
             steps: activity.steps,
-            kernels: activity.kernel_totals,
-            operators: activity.operator_totals,
-            calls: activity.call_totals,
-            pairs: activity.pair_totals,
+            totals: activity.totals,
             peak_bytes: activity.peak_bytes,
             recorded,
             periods,
@@ -125,7 +120,7 @@ impl Times {
 
     pub fn median_step_ns(&self) -> Option<f64> {
         let lengths = self.steps.iter().map(|step| step.written.1 as f64);
-        (!self.steps.is_empty()).then(|| super::median(lengths))
+        (!self.steps.is_empty()).then(|| noderun_actors::statistics::median(lengths))
     }
 }
 

@@ -6,19 +6,27 @@ use crate::{Role, Roster};
 
 /// A node is a launcher's host or, in a job without launchers, the ranks of one host.
 #[derive(Clone, Default)]
-pub(super) struct Layout {
+pub(crate) struct RankMap {
     /// The node and the host name of each rank that the job has had.
     places: BTreeMap<usize, (usize, String)>,
     /// Numbers the hosts in the order of their first ranks.
     hosts: BTreeMap<u64, usize>,
 }
 
-pub(super) struct Node {
+pub(super) struct NodeRanks {
     pub(super) host: String,
     pub(super) ranks: Vec<usize>,
 }
 
-impl Layout {
+impl RankMap {
+    pub(super) fn of(roster: Option<&Roster>) -> Self {
+        let mut map = Self::default();
+        if let Some(roster) = roster {
+            map.update(roster);
+        }
+        map
+    }
+
     pub(super) fn update(&mut self, roster: &Roster) {
         for member in &roster.members {
             let node = match member.role {
@@ -33,10 +41,10 @@ impl Layout {
         }
     }
 
-    pub(super) fn nodes(&self) -> BTreeMap<usize, Node> {
+    pub(super) fn nodes(&self) -> BTreeMap<usize, NodeRanks> {
         let mut nodes = BTreeMap::new();
         for (&rank, (node, host)) in &self.places {
-            let empty = || Node { host: host.clone(), ranks: Vec::new() };
+            let empty = || NodeRanks { host: host.clone(), ranks: Vec::new() };
             nodes.entry(*node).or_insert_with(empty).ranks.push(rank);
         }
         nodes
@@ -70,8 +78,8 @@ mod tests {
     fn stages(nodes: usize, ranks_each: usize, stages: u64) -> Vec<u64> {
         let ranks = 0..nodes * ranks_each;
         let places = ranks.clone().map(|rank| (rank, (rank / ranks_each, String::new()))).collect();
-        let layout = Layout { places, ..Layout::default() };
-        ranks.map(|rank| layout.stage_of(rank, stages)).collect()
+        let map = RankMap { places, ..RankMap::default() };
+        ranks.map(|rank| map.stage_of(rank, stages)).collect()
     }
 
     #[test]

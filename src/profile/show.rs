@@ -1,9 +1,15 @@
-//! Figures and lists, as the summary and the report word them.
+//! Figures and lists, as warnings, the summary and the report word them.
 
 use std::time::Duration;
 
 use noderun_actors::show_ranks;
 use noderun_actors::units::show_duration;
+use serde_json::{Value, json};
+
+/// Whole microseconds as an integer, as traces write them.
+pub fn micros(ns: i64) -> Value {
+    if ns % 1000 == 0 { json!(ns / 1000) } else { json!(ns as f64 / 1000.0) }
+}
 
 pub fn time(ns: f64) -> String {
     show_duration(Duration::from_nanos(ns as u64))
