@@ -124,8 +124,9 @@ pub(crate) fn from_failure(failure: Failure) -> Error {
             Error::Mismatch { call, field, ranks, message }
         }
         Failure::Timeout { ranks, .. } => Error::Timeout { ranks, message },
-        Failure::Shortage { .. } | Failure::Interrupted { .. } | Failure::Aborted(_) => {
-            Error::Aborted { message }
-        }
+        Failure::Shortage { .. }
+        | Failure::Interrupted { .. }
+        | Failure::Raised { .. }
+        | Failure::Aborted(_) => Error::Aborted { message },
     }
 }

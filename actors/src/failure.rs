@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use noderun_transport::NodeId;
 use serde::{Deserialize, Serialize};
 
 use crate::units::show_duration;
@@ -30,7 +31,9 @@ pub enum Failure {
     /// A member is gone, and nobody saw it exit with an error.
     #[error("{who} {how}")]
     Lost {
-        /// The member, as "rank 2 on gpu07".
+        /// Who is gone, as far as that is known.
+        members: Vec<NodeId>,
+        /// The same in words, as "rank 2 on gpu07".
         who: String,
         /// The ranks that went with it.
         ranks: Vec<usize>,
@@ -73,6 +76,14 @@ pub enum Failure {
         /// The signal's number.
         signal: i32,
     },
+    /// A member met an error of its own in a call, and ended the job so that no peer waits for it.
+    #[error("{who} failed: {error}")]
+    Raised {
+        /// The member, as "rank 2 on gpu07".
+        who: String,
+        /// What its call returned.
+        error: String,
+    },
     /// Anything else that stops the job.
     #[error("{0}")]
     Aborted(String),
@@ -112,6 +123,14 @@ pub enum ExitStatus {
 }
 
 impl Failure {
+    /// The same without a rank's output, which its message leaves out. A roster may list thousands.
+    pub(crate) fn without_output(mut self) -> Self {
+        if let Self::Exited { exit, .. } = &mut self {
+            exit.last_lines.clear();
+        }
+        self
+    }
+
     /// The exit status of a job that this ends.
     pub fn exit_status(&self) -> i32 {
         match self {

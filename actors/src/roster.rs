@@ -8,13 +8,15 @@ use std::sync::Arc;
 use noderun_transport::{Contact, NodeId};
 use serde::{Deserialize, Serialize};
 
+use crate::Failure;
+
 /// Counts a job's rosters, from 1. Any change of members makes a new version, whereas only a change
 /// of ranks or servers makes a new [epoch](Roster::epoch).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Version(pub u64);
 
 /// The members of a job. Every member that knows of this version holds the same roster.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Roster {
     /// Drawn when the job was founded.
     pub job: u64,
@@ -38,7 +40,7 @@ pub struct Roster {
     /// Scheduler, launchers by node rank, ranks by number, then other servers.
     pub members: Vec<Member>,
     /// Why members of the roster before are missing from this one.
-    pub losses: Vec<String>,
+    pub losses: Vec<Failure>,
 }
 
 /// One process of a job.

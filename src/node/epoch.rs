@@ -105,7 +105,7 @@ impl Epoch {
             .filter(|member| missing_from(&self.roster, member))
             .filter_map(Member::rank)
             .collect();
-        let mut news = latest.losses.clone();
+        let mut news = Vec::from_iter(latest.losses.iter().map(ToString::to_string));
         news.extend(
             (news.is_empty() && !lost.is_empty())
                 .then(|| format!("{} left", show_ranks(lost.clone()))),

@@ -81,6 +81,6 @@ impl Job {
         let roster = self.system.roster();
         let me = roster.as_ref().and_then(|roster| roster.member(self.system.id()));
         let me = me.map_or_else(|| "a rank".into(), ToString::to_string);
-        self.system.fail(Failure::Aborted(format!("{me} failed: {error}")));
+        self.system.fail(Failure::Raised { who: me, error: error.to_string() });
     }
 }

@@ -136,7 +136,7 @@ fn a_coordinator_that_leaves_early_is_replaced_before_any_timeout() {
     world.run(HEARTBEAT_TIMEOUT / 2);
     let latest = world.rosters.values().last().unwrap();
     assert_eq!(latest.ranks().flat_map(|rank| rank.rank()).collect::<Vec<_>>(), [2, 3, 4, 5]);
-    assert!(latest.losses[0].contains("left the job"), "{:?}", latest.losses);
+    assert!(latest.losses[0].to_string().contains("left the job"), "{:?}", latest.losses);
 }
 
 #[test]

@@ -70,18 +70,6 @@ fn a_byteps_worker_has_a_rank_per_device() {
 }
 
 #[test]
-fn byteps_roles_name_all_their_missing_variables() {
-    let missing = "DMLC_NUM_SERVER, DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT";
-    for role in ["worker", "server", "scheduler"] {
-        let launch = noderun("true").env("DMLC_ROLE", role).env("DMLC_NUM_WORKER", "2");
-        launch.run().exits(2).stderr_has(missing);
-    }
-    let root = "DMLC_NUM_SERVER=1 DMLC_PS_ROOT_URI=127.0.0.1 DMLC_PS_ROOT_PORT=1";
-    let idle = with(noderun("false"), &format!("DMLC_ROLE=server DMLC_NUM_WORKER=1 {root}"));
-    idle.run().succeeds().stderr_has("sole worker");
-}
-
-#[test]
 #[ignore = "needs root, PyTorch and outside files"]
 fn a_pytorch_program_runs_unchanged_on_one_host_and_on_two() {
     let hosts = Hosts::up(2);

@@ -17,6 +17,15 @@ fn launchers<const N: usize>(options: &str, script: &str) -> [Running; N] {
     all
 }
 
+/// The same, once each launcher has printed `up`.
+fn launchers_up<const N: usize>(options: &str, script: &str) -> [Running; N] {
+    let all = launchers(options, script);
+    for launcher in &all {
+        launcher.await_stdout("up");
+    }
+    all
+}
+
 #[test]
 fn ranks_get_torchruns_variables() {
     let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $MASTER_ADDR";
@@ -36,8 +45,7 @@ fn every_host_shows_the_first_cause_even_one_that_has_finished() {
 #[test]
 fn stopping_or_killing_any_one_launcher_leaves_nothing_on_any_host() {
     for (victim, sent) in [(0, Signal::SIGKILL), (2, Signal::SIGKILL), (1, Signal::SIGINT)] {
-        let all = launchers::<3>("--grace-period 200ms", &format!("{STUBBORN_TREE} wait"));
-        all.iter().for_each(|launcher| launcher.await_stdout("up"));
+        let all = launchers_up::<3>("--grace-period 200ms", &format!("{STUBBORN_TREE} wait"));
         all[victim].signal(sent);
         for launcher in all {
             launcher.wait().exits(128 + sent as i32).leaves_nothing();
@@ -56,14 +64,13 @@ fn all_hosts_start_again_together() {
 #[test]
 fn an_elastic_job_outlives_a_host_that_is_told_to_stop() {
     let script = "echo up; while [ ! -e go ]; do sleep 0.05; done";
-    let [first, second, third] = launchers("--min-world-size 2", script);
-    [&first, &second, &third].iter().for_each(|launcher| launcher.await_stdout("up"));
+    let [first, second, third] = launchers_up("--min-world-size 2", script);
     first.signal(Signal::SIGTERM);
     first.wait().exits(143).leaves_nothing();
     second.await_stderr("the launcher of rank 0");
-    [&second, &third]
-        .iter()
-        .for_each(|launcher| std::fs::write(launcher.dir().join("go"), "").unwrap());
+    for launcher in [&second, &third] {
+        std::fs::write(launcher.dir().join("go"), "").unwrap();
+    }
     second.wait().succeeds();
     third.wait().succeeds();
 }
@@ -71,8 +78,7 @@ fn an_elastic_job_outlives_a_host_that_is_told_to_stop() {
 #[test]
 fn an_elastic_job_that_runs_out_of_ranks_gives_every_host_the_first_failures_status() {
     let script = "echo up; while [ ! -e go ]; do sleep 0.05; done; exit $((5 + RANK))";
-    let all = launchers::<3>("--min-world-size 2", script);
-    all.iter().for_each(|launcher| launcher.await_stdout("up"));
+    let all = launchers_up::<3>("--min-world-size 2", script);
     // Host 0 coordinates, so it hears of its own rank before it can hear of the other.
     for host in [0, 2] {
         std::fs::write(all[host].dir().join("go"), "").unwrap();

@@ -81,7 +81,9 @@ fn a_signal_reaches_all_hosts_even_behind_input_that_nobody_reads() {
         let launch =
             stand.noderun("--grace-period 200ms sh -c").arg(format!("{STUBBORN_TREE} wait"));
         let job = launch.under(["sh", "-c", r#"exec "$0" "$@" </dev/zero"#]).spawn();
-        (0..3).for_each(|rank| job.await_stdout(&format!("up {rank}")));
+        for rank in 0..3 {
+            job.await_stdout(&format!("up {rank}"));
+        }
         job.signal(sent);
         job.wait().exits(128 + sent as i32).leaves_nothing();
     }
@@ -106,7 +108,9 @@ fn start_sshd(hosts: &Hosts, folder: &Path) -> (Vec<Running>, String) {
         .iter()
         .map(|host| Cmd::new("sh").args(["-ec", start]).dir(folder).on(host).spawn())
         .collect();
-    servers.iter().for_each(|server| server.await_stderr("listening"));
+    for server in &servers {
+        server.await_stderr("listening");
+    }
     let options = "-o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=ERROR";
     (servers, format!("ssh -F none -i {key} {options} -o SendEnv=STARTED_BY_TEST"))
 }
@@ -140,7 +144,9 @@ fn a_job_runs_through_sshd_behind_a_firewall_with_one_range_open() {
     let job = launch("--hosts host1,host2 --grace-period 200ms sh -c")
         .arg(format!("{STUBBORN_TREE} wait"))
         .spawn();
-    (0..2).for_each(|rank| job.await_stdout(&format!("up {rank}")));
+    for rank in 0..2 {
+        job.await_stdout(&format!("up {rank}"));
+    }
     job.signal(Signal::SIGKILL);
     job.wait().leaves_nothing();
 }

@@ -127,7 +127,9 @@ fn an_elastic_job_succeeds_down_to_its_minimum() {
 fn twenty_jobs_at_once_do_not_meet() {
     let script = "echo $MASTER_PORT $TORCHELASTIC_RUN_ID; while [ ! -e go ]; do sleep 0.1; done";
     let jobs: Vec<_> = (0..20).map(|_| shell("-n 2", script).spawn()).collect();
-    jobs.iter().for_each(|job| job.await_stdout("\n"));
+    for job in &jobs {
+        job.await_stdout("\n");
+    }
     let mut ports = std::collections::HashSet::new();
     for job in jobs {
         std::fs::write(job.dir().join("go"), "").unwrap();

@@ -28,9 +28,10 @@ fn two_workers_a_server_and_a_scheduler_train_and_all_exit_0() {
 
 #[test]
 fn every_missing_variable_is_named_at_once() {
-    for (role, args) in [("server", ""), ("scheduler", "serve")] {
-        let names = "DMLC_NUM_WORKER, DMLC_NUM_SERVER, DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT";
-        noderun(args).env("DMLC_ROLE", role).run().exits(2).stderr_has(names);
+    for (role, args) in [("worker", "true"), ("server", ""), ("scheduler", "serve")] {
+        let names = "DMLC_NUM_SERVER, DMLC_PS_ROOT_URI, DMLC_PS_ROOT_PORT";
+        let member = noderun(args).env("DMLC_ROLE", role).env("DMLC_NUM_WORKER", "2");
+        member.run().exits(2).stderr_has(names);
     }
 }
 

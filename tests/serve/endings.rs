@@ -34,8 +34,8 @@ fn both_roles_end_with_the_status_of_their_job() {
         let launcher = job.launcher("-n 2 --scheduler --servers 1 sh -c");
         launcher.arg(format!("exit $((RANK * {status}))")).run().exits(status);
         for member in members {
-            let last_words = if status == 0 { "has finished" } else { "failed: rank 1 on" };
-            member.wait().exits(status).stderr_has(last_words).leaves_nothing();
+            let ending = if status == 0 { "has finished" } else { "failed: rank 1 on" };
+            member.wait().exits(status).stderr_has(ending).leaves_nothing();
         }
     }
 }
@@ -83,13 +83,19 @@ fn a_lost_server_fails_a_strict_job_by_name() {
     for (signal, how) in [(Signal::SIGKILL, "was killed"), (Signal::SIGTERM, "got SIGTERM")] {
         let job = Job::new();
         let [scheduler, server] = ["scheduler", "server"].map(|role| job.serve(role).spawn());
-        let launcher = job.launcher("-n 2 --scheduler --servers 1").args(&program).spawn();
+        // Nothing starts a server again, so a restart could only time out.
+        let launcher = job.launcher("-n 2 --scheduler --servers 1 --max-restarts 1");
+        let launcher = launcher.args(&program).spawn();
         launcher.await_stdout("summed");
         let cause = format!("(pid {}) {how}", server.pid());
         server.signal(signal);
         server.wait().exits(128 + signal as i32);
         for member in [launcher, scheduler] {
-            member.wait().exits(1).stderr_has("the job failed: the server on").stderr_has(&cause);
+            let outcome = member.wait().exits(1).stderr_has("the job failed: the server on");
+            assert!(
+                outcome.stderr.contains(&cause) && !outcome.stderr.contains("again"),
+                "{outcome}"
+            );
         }
     }
 }

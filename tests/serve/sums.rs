@@ -42,7 +42,9 @@ fn servers_reduce_every_type_in_rank_order_on_every_transport() {
         agrees_with_a_ring(world, u64::from)?;
         agrees_with_a_ring(world, u32::from)?;
         agrees_with_a_ring(world, u8::from)?;
-        [0, 1, 2, TWO_WINDOWS].into_iter().try_for_each(|len| checked_sum(world, len))?;
+        for len in [0, 1, 2, TWO_WINDOWS] {
+            checked_sum(world, len)?;
+        }
 
         // The 1 survives only if it is added last.
         let mut cancelling = [[1e9f32, -1e9, 1.0][world.rank()]; 64];
@@ -64,11 +66,6 @@ fn servers_reduce_every_type_in_rank_order_on_every_transport() {
             server.wait().succeeds().stderr_has("3 ranks and 2 servers");
         }
     }
-}
-
-#[test]
-fn asking_for_servers_in_a_job_without_any_says_how_to_get_them() {
-    noderun("-n 2 bench --algorithm servers --sizes 8").run().fails().stderr_has("noderun serve");
 }
 
 #[test]

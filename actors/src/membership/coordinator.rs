@@ -273,7 +273,7 @@ impl Membership {
         let mut draft = Draft::new(roster);
         for report in self.trouble().filter(|report| !self.is_fatal(report)) {
             for &id in &report.culprits {
-                draft.remove(id, Some(report.failure.to_string()));
+                draft.remove(id, Some(&report.failure));
             }
         }
         let finished = || roster.ranks().filter(|rank| self.has_left(rank));
@@ -356,10 +356,7 @@ impl Membership {
         let may_return =
             self.is_elastic() && (roster.seats.is_empty() || seats < roster.world_size);
         if is_short && (!may_return || waited >= self.settings.join_timeout()) {
-            let causes = self
-                .trouble()
-                .map(|report| report.failure.to_string())
-                .chain(roster.losses.clone());
+            let causes = self.trouble().map(|report| report.failure).chain(roster.losses.clone());
             let message = causes.fold(missing, |message, cause| format!("{message}; {cause}"));
             let status = self.coordination.first_failed.map_or(1, |(_, status)| status);
             let failure = Failure::Shortage { message, status };

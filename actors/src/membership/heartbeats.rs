@@ -148,7 +148,8 @@ impl Membership {
             let who = doubted.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ");
             let who = if who.is_empty() { "the coordinator".into() } else { who };
             let ranks = doubted.iter().flat_map(|voter| voter.ranks()).collect();
-            let failure = Failure::Lost { who, ranks, how: Loss::Other(how) };
+            let members = doubted.iter().map(|voter| voter.id).collect();
+            let failure = Failure::Lost { members, who, ranks, how: Loss::Other(how) };
             self.end(FailureReport::fatal(failure), false);
         }
     }

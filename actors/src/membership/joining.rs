@@ -81,9 +81,13 @@ impl Membership {
         if let Some(how) =
             self.joining.launcher.and_then(|launcher| self.liveness.suspicion(launcher))
         {
-            let failure =
-                Failure::Lost { who: "this rank's launcher".into(), ranks: Vec::new(), how };
-            return self.give_up(failure);
+            let (members, who) = (Vec::from_iter(self.joining.launcher), "this rank's launcher");
+            return self.give_up(Failure::Lost {
+                members,
+                who: who.into(),
+                ranks: Vec::new(),
+                how,
+            });
         }
         // A launcher knows that the ranks it waits for are alive, perhaps still loading their data.
         let is_supervised = self.is_child() && self.told.0.is_some();

@@ -433,6 +433,6 @@ fn resigned() -> Loss {
 
 /// A report that `member` is lost.
 pub fn lost(member: &Member, how: Loss) -> FailureReport {
-    let failure = Failure::Lost { who: member.to_string(), ranks: member.ranks().collect(), how };
-    FailureReport { culprits: vec![member.id], failure }
+    let (members, who, ranks) = (vec![member.id], member.to_string(), member.ranks().collect());
+    FailureReport { culprits: members.clone(), failure: Failure::Lost { members, who, ranks, how } }
 }

@@ -9,7 +9,9 @@ use noderun_transport::NodeId;
 use super::message::{JobConfig, JoinRequest, LinkConfig};
 use crate::roster::{Place, show_numbers};
 use crate::units::show_duration;
-use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, Seat, Version, show_ranks};
+use crate::{
+    Failure, MAX_SERVERS, MAX_WORLD_SIZE, Member, Role, Roster, Seat, Version, show_ranks,
+};
 
 impl JobConfig {
     /// Why a node that was started with this config cannot take this place in any job.
@@ -234,11 +236,11 @@ impl<'a> Draft<'a> {
     }
 
     /// Removes a member, and with a launcher its ranks.
-    pub fn remove(&mut self, id: NodeId, why: Option<String>) {
+    pub fn remove(&mut self, id: NodeId, why: Option<&Failure>) {
         let count = self.next.members.len();
         self.next.members.retain(|member| member.id != id && member.launcher() != Some(id));
         if self.next.members.len() < count {
-            self.next.losses.extend(why);
+            self.next.losses.extend(why.cloned().map(Failure::without_output));
         }
     }
 

@@ -11,9 +11,8 @@ use noderun_transport::{MeshId, NodeId};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use super::children::Table;
 use super::diagnosis::{Answer, Finding, diagnose};
-use super::status::{self, Fetch, Inspect, Snapshot, Summarise};
+use super::status::{self, Fetch, Inspect, ProcessList, Snapshot, Summarise};
 use super::{Activity, Journal, Stall, Trouble, Verdict};
 use crate::mailbox::Mailbox;
 use crate::membership::message::FailureReport;
@@ -37,7 +36,7 @@ const LONG_WAIT: Duration = Duration::from_secs(4);
 pub struct WorkerHandle {
     pub(crate) mailbox: Mailbox<Worker>,
     journal: Journal,
-    children: OnceLock<Table>,
+    children: OnceLock<ProcessList>,
     on_join_group: OnceLock<Box<dyn Fn(JoinGroup) + Send + Sync>>,
 }
 
@@ -48,7 +47,7 @@ impl WorkerHandle {
     }
 
     /// For a launcher: lists its processes in `noderun status`.
-    pub fn show_children(&self, children: Table) {
+    pub fn show_children(&self, children: ProcessList) {
         let _ = self.children.set(children);
     }
 

@@ -1,8 +1,6 @@
-//! The worker: a launcher's child processes, a rank's queue of calls, and the answer to "what are
-//! you doing?".
+//! The worker: a rank's queue of calls, and the answer to "what are you doing?".
 
 mod actor;
-pub mod children;
 mod diagnosis;
 #[cfg(test)]
 mod fuzz;

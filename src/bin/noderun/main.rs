@@ -9,7 +9,6 @@ mod launch;
 mod logging;
 mod output;
 mod profile;
-mod serve;
 mod status;
 mod topology;
 
@@ -19,9 +18,9 @@ use anyhow::Result;
 use clap::CommandFactory;
 use nix::sys::signal::Signal;
 use noderun_actors::environment;
+use noderun_launcher::{BadUsage, RankError};
 
 use cli::{Cli, Command, Tool};
-use launch::BadUsage;
 
 fn main() -> ExitCode {
     ExitCode::from(run().unwrap_or_else(|error| report(&error)))
@@ -29,8 +28,8 @@ fn main() -> ExitCode {
 
 fn run() -> Result<u8> {
     let typed: Vec<_> = std::env::args_os().skip(1).collect();
-    if typed == [launch::REQUEST_FLAG] {
-        let Err(error) = launch::become_launcher();
+    if typed == [noderun_launcher::REQUEST_FLAG] {
+        let Err(error) = noderun_launcher::become_launcher();
         return Err(BadUsage(error).into());
     }
     let (cli, words) = Cli::read(typed).unwrap_or_else(|error| error.exit());
@@ -41,7 +40,7 @@ fn run() -> Result<u8> {
         Some(Command::Job(job)) if is_rank => match job.run() {
             // The launcher knows this status, and stops the other ranks without a word.
             Err(error) if error.is::<output::ClosedPipe>() => Ok(128 + Signal::SIGPIPE as u8),
-            Err(error) if launch::last_words::leave(&format!("{error:#}")) => Ok(status_of(&error)),
+            Err(error) if rank_error(&error).write().is_ok() => Ok(status_of(&error)),
             ran => ran.map(|()| 0),
         },
         _ => launch::run(&cli, &words),
@@ -53,7 +52,7 @@ fn use_tool(tool: &Tool) -> Result<u8> {
         Tool::Profile(args) => profile::run(args),
         Tool::Compare(args) => compare::run(args),
         Tool::Status(args) => status::run(args),
-        Tool::Serve(args) => return serve::run(args),
+        Tool::Serve(args) => return launch::serve(args),
         Tool::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(*shell, &mut Cli::command(), "noderun", &mut script);
@@ -61,6 +60,15 @@ fn use_tool(tool: &Tool) -> Result<u8> {
         }
     }
     .map(|()| 0)
+}
+
+fn rank_error(error: &anyhow::Error) -> RankError {
+    use noderun::Error::{Aborted, Join, Lost, Mismatch, Timeout};
+    let is_job_failure = matches!(
+        error.downcast_ref(),
+        Some(Join { .. } | Mismatch { .. } | Lost { .. } | Timeout { .. } | Aborted { .. })
+    );
+    RankError { message: format!("{error:#}"), is_job_failure }
 }
 
 /// Prints an error with its causes, and gives the exit status for it.

@@ -5,6 +5,7 @@
 
 mod local;
 mod observer;
+mod process;
 
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::local::listen;
 pub use self::local::{Door, doors, survey_through};
 pub use self::observer::observe;
-use super::children::{Process, Table};
+pub use self::process::{Process, ProcessList, State};
 use super::{Activity, Journal};
 use crate::{NodeHandle, Rpc, RpcError, View};
 
@@ -62,8 +63,12 @@ pub(super) struct Inspect;
 pub(super) struct Fetch(pub NodeId);
 
 impl Snapshot {
-    pub(super) async fn take(node: &NodeHandle, journal: &Journal, table: Option<&Table>) -> Self {
-        let sample = || (own_cpu_seconds(), table.map(Table::snapshot));
+    pub(super) async fn take(
+        node: &NodeHandle,
+        journal: &Journal,
+        list: Option<&ProcessList>,
+    ) -> Self {
+        let sample = || (own_cpu_seconds(), list.map(|list| list()));
         let (started, (own_before, before)) = (Instant::now(), sample());
         tokio::time::sleep(CPU_SAMPLE).await;
         let ((own, children), seconds) = (sample(), started.elapsed().as_secs_f64());

@@ -1,6 +1,7 @@
 //! The command line: launch options, then a program, a built-in job or a tool.
 
 mod options;
+mod serve;
 mod split;
 
 use std::ffi::OsString;
@@ -8,8 +9,9 @@ use std::path::Path;
 
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::{bench, compare, fedavg, iobench, profile, serve, status, topology};
-pub use options::{Backend, Options, PerNode, SettingOptions};
+use crate::{bench, compare, fedavg, iobench, profile, status, topology};
+pub use options::{Backend, Options, SettingOptions};
+pub use serve::{ServeArgs, ServeRole};
 pub use split::Words;
 
 const USAGE: &str = "noderun [OPTIONS] [--] PROGRAM [ARGS...]
@@ -68,7 +70,7 @@ pub enum Tool {
     #[command(after_help = "Example:\n  noderun status --rendezvous node0:29400")]
     Status(status::Args),
     /// Be a job's meeting point or summing server
-    Serve(serve::Args),
+    Serve(ServeArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(noderun completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -108,16 +110,6 @@ impl Job {
             Self::Iobench(args) => iobench::run(args),
             Self::Topology(args) => topology::run(args),
         }
-    }
-
-    /// The run folder that it was told to continue in.
-    pub fn resumed_folder(&self) -> Option<&Path> {
-        if let Self::Fedavg(args) = self { args.resumed_folder() } else { None }
-    }
-
-    /// Whether it writes to a run folder.
-    pub fn has_results(&self) -> bool {
-        matches!(self, Self::Fedavg(_) | Self::Iobench(_))
     }
 }
 

@@ -1,4 +1,4 @@
-//! The launch options, as typed. `launch` checks them against each other and the environment.
+//! The launch options, as typed. The launcher checks them against each other and the environment.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use noderun_actors::environment::{Address, Variables};
 use noderun_actors::topology::Bind;
 use noderun_actors::units::parse_duration;
 use noderun_actors::{MAX_WORLD_SIZE, Settings};
+use noderun_launcher::PerNode;
 
 const RANKS: &str = "Ranks";
 const HOSTS: &str = "Several hosts";
@@ -22,7 +23,7 @@ pub struct Options {
     #[arg(short = 'n', long, value_name = "N", value_parser = count, help_heading = RANKS)]
     pub world_size: Option<usize>,
     /// Ranks on this host
-    #[arg(long, value_name = "N|gpu|cpu", value_parser = PerNode::parse, help_heading = RANKS)]
+    #[arg(long, value_name = "N|gpu|cpu", value_parser = per_node, help_heading = RANKS)]
     pub nproc_per_node: Option<PerNode>,
     /// Pinning: auto, none, core, numa, or CPU lists as 0-3,8:4-7 [default: auto]
     #[arg(long, value_name = "HOW", env = "NODERUN_BIND", hide_env = true, help_heading = RANKS)]
@@ -109,13 +110,6 @@ pub struct Options {
     pub assignment: Option<String>,
 }
 
-impl Options {
-    /// Whether any option says where the launchers meet.
-    pub fn has_rendezvous(&self) -> bool {
-        !self.rendezvous.is_empty() || self.master_addr.is_some() || self.master_port.is_some()
-    }
-}
-
 /// The options that every member of a job needs. Each is also a `NODERUN_*` variable, and stays
 /// text here so that one parser reads both.
 #[derive(Debug, clap::Args)]
@@ -163,34 +157,22 @@ impl SettingOptions {
             ("timeout", &self.timeout),
             ("heartbeat-timeout", &self.heartbeat_timeout),
         ];
-        for (name, text) in
-            all.into_iter().filter_map(|(name, text)| Some((name, text.as_deref()?)))
-        {
-            settings.set(name, text).map_err(|why| anyhow::anyhow!("--{name}: {why}"))?;
+        for (name, text) in all {
+            if let Some(text) = text {
+                settings.set(name, text).map_err(|why| anyhow::anyhow!("--{name}: {why}"))?;
+            }
         }
         settings.scheduler |= self.scheduler;
         Ok(settings)
     }
 }
 
-/// `--nproc-per-node`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PerNode {
-    Count(usize),
-    Gpu,
-    Cpu,
-    /// One per GPU if there are any, else one per CPU.
-    Auto,
-}
-
-impl PerNode {
-    fn parse(text: &str) -> Result<Self, String> {
-        match text {
-            "gpu" | "xpu" => Ok(Self::Gpu),
-            "cpu" => Ok(Self::Cpu),
-            "auto" => Ok(Self::Auto),
-            _ => count(text).map(Self::Count).map_err(|why| format!("{why}, gpu, cpu or auto")),
-        }
+fn per_node(text: &str) -> Result<PerNode, String> {
+    match text {
+        "gpu" | "xpu" => Ok(PerNode::Gpu),
+        "cpu" => Ok(PerNode::Cpu),
+        "auto" => Ok(PerNode::Auto),
+        _ => count(text).map(PerNode::Count).map_err(|why| format!("{why}, gpu, cpu or auto")),
     }
 }
 

@@ -99,7 +99,9 @@ fn respell(word: &OsStr) -> OsString {
     let mut bytes = if word == "-np" { b"-n".to_vec() } else { word.as_bytes().to_vec() };
     if bytes.starts_with(b"--") {
         let name = bytes.iter_mut().take_while(|byte| **byte != b'=');
-        name.filter(|byte| **byte == b'_').for_each(|byte| *byte = b'-');
+        for underscore in name.filter(|byte| **byte == b'_') {
+            *underscore = b'-';
+        }
     }
     OsString::from_vec(bytes)
 }

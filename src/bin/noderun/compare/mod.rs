@@ -6,11 +6,11 @@ mod groups;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use noderun_launcher::BadUsage;
 use serde::Serialize;
 
 use self::groups::{Group, Run, Spread};
 use crate::fedavg::record::{Row, rounds_to};
-use crate::launch::BadUsage;
 use crate::output::{self, RunFolder, Table, csv_text, printable};
 
 /// Tabulate and plot fedavg runs, averaged over their seeds

@@ -6,7 +6,6 @@ pub mod progress;
 mod run_folder;
 mod table;
 
-use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, Write};
 
@@ -14,6 +13,7 @@ use anyhow::Context;
 use clap::ValueEnum;
 use serde::Serialize;
 
+pub use noderun_launcher::printable;
 pub use page::page;
 pub use progress::Progress;
 pub use run_folder::RunFolder;
@@ -61,15 +61,6 @@ pub fn note(text: impl Display) {
 /// Prints a warning on stderr.
 pub fn warn(text: impl Display) {
     note(format_args!("noderun: warning: {text}"));
-}
-
-/// A user's text with its control characters spelled out, so that it cannot steer a terminal.
-pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(char::is_control) {
-        return text.into();
-    }
-    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
-    text.chars().map(spell).collect()
 }
 
 /// The name by which the command line knows a choice.

@@ -1,6 +1,5 @@
-//! `noderun profile`, and the launcher's part in `--profile`.
+//! `noderun profile`, and the outputs at the end of a job with `--profile`.
 
-mod courier;
 mod json;
 mod report;
 mod summary;
@@ -15,9 +14,9 @@ use noderun::profile::{Analysis, ReadError};
 use noderun_actors::environment::new_run_dir;
 use noderun_actors::profiling::clock;
 use noderun_actors::profiling::format::{Kind, REPORT_FILE, Stamp};
+use noderun_actors::profiling::settings::DIR_VARIABLE;
 use noderun_transport::random_u64;
 
-pub use self::courier::Courier;
 use crate::output::{self, RunFolder, printable};
 
 const TRACE_FILE: &str = "trace.json";
@@ -51,9 +50,36 @@ pub struct Args {
 #[error("{0}")]
 pub struct BadInput(String);
 
-/// Checks the variables that ranks will read, before any has started.
-pub fn check() -> anyhow::Result<()> {
-    noderun_actors::profiling::Settings::from_env().map(drop).map_err(anyhow::Error::msg)
+const TORCH_LINES: &str = r#"
+    import os
+    from torch.profiler import profile, schedule, tensorboard_trace_handler
+
+    with profile(
+        schedule=schedule(wait=1, warmup=2, active=10, repeat=1),
+        on_trace_ready=tensorboard_trace_handler(os.environ["NODERUN_PROFILE_DIR"]),
+    ) as profiler:
+        for batch in batches:
+            train_step(batch)
+            profiler.step()
+"#;
+
+/// Prints the summary of the traces in `folder`, and writes the outputs beside them.
+pub fn conclude(folder: &Path) -> anyhow::Result<()> {
+    let analysis = match Analysis::read([folder]) {
+        Err(ReadError::Empty { warnings, .. }) => {
+            warn(&warnings);
+            output::warn(format_args!(
+                "the program left no trace in {DIR_VARIABLE}, so there is no profile. Any trace in \
+                 Chrome's format will do; with PyTorch, add:\n{TORCH_LINES}"
+            ));
+            return Ok(());
+        }
+        analysis => analysis?,
+    };
+    warn(&analysis.warnings);
+    output::note(format_args!("\n{}", summary::text(&analysis)));
+    output::note(write(&analysis, &RunFolder::create(folder)?)?);
+    Ok(())
 }
 
 /// Runs `noderun profile`.

@@ -7,9 +7,9 @@ use anyhow::{Context, Result, bail};
 use noderun_actors::Secret;
 use noderun_actors::environment::{Address, LAUNCHER};
 use noderun_actors::worker::status::{self, Door, Status};
+use noderun_launcher::BadUsage;
 
 use self::rows::Job;
-use crate::launch::BadUsage;
 use crate::output;
 
 #[derive(Debug, clap::Args)]

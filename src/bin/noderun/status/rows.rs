@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use noderun_actors::worker::children::{Process, State};
+use noderun_actors::worker::status::{Process, State};
 use noderun_actors::worker::status::{Snapshot, Status};
 use noderun_actors::{Member, NodeId, Role, Roster};
 use serde::Serialize;
@@ -92,7 +92,7 @@ impl Job {
             min_world_size: roster.min_world_size,
             coordinator: coordinator.map(ToString::to_string),
             lost_ranks: lost.collect(),
-            losses: roster.losses.clone(),
+            losses: roster.losses.iter().map(ToString::to_string).collect(),
             members,
             ..unfounded
         }

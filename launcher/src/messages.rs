@@ -1,0 +1,43 @@
+//! What launchers, starters and servers all say in the same way.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use noderun_actors::Failure;
+
+/// Prints a line on standard error. Unlike `eprintln!`, it survives a closed pipe.
+pub fn note(text: impl Display) {
+    let _ = io::stderr().write_all(format!("{text}\n").as_bytes());
+}
+
+pub fn warn(text: impl Display) {
+    note(format_args!("noderun: warning: {text}"));
+}
+
+/// A user's text with its control characters spelled out, so that it cannot steer a terminal.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(char::is_control) {
+        return text.into();
+    }
+    let spell = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.into() };
+    text.chars().map(spell).collect()
+}
+
+pub fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The first line about a job's bad end.
+pub fn headline(cause: &Failure) -> String {
+    match cause {
+        Failure::Setup(_) | Failure::Join(_) => format!("noderun: error: {cause}"),
+        Failure::Interrupted { .. } => format!("noderun: stopped: {cause}"),
+        _ => format!("noderun: the job failed: {cause}"),
+    }
+}
+
+/// A status that a process can exit with after `cause`, and that nobody takes for a success.
+pub fn failing_status(cause: &Failure) -> u8 {
+    u8::try_from(cause.exit_status()).ok().filter(|&status| status != 0).unwrap_or(1)
+}

@@ -1,0 +1,137 @@
+//! A member that holds no rank and runs no user code: a job's scheduler, a summing server, or both.
+
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use noderun_actors::environment::{self, Address};
+use noderun_actors::membership::lost;
+use noderun_actors::{Config, Event, Failure, Loss, Roster, Seat, Secret, Settings, System};
+
+use crate::BadUsage;
+use crate::children::{Signal, signals};
+use crate::messages::{failing_status, headline, note, warn};
+use crate::restart::restarts_job;
+
+/// How long the job gets to hear why this process stops.
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Which job to serve, and as what.
+pub struct ServerConfig<'a> {
+    /// Whether it is the job's meeting point and coordinator.
+    pub schedules: bool,
+    /// If it sums for the ranks: the function that sets a node to that work, and returns.
+    pub sum: Option<fn(Arc<System>)>,
+    /// Where the job meets. A sole worker's job has no rendezvous.
+    pub rendezvous: &'a [Address],
+    /// The job's name, if its launchers have one.
+    pub job_id: Option<&'a str>,
+    /// As the launchers have it.
+    pub max_restarts: u32,
+    /// What every member of the job needs.
+    pub settings: Settings,
+}
+
+enum Wake {
+    /// From the node of the attempt with this number.
+    Node(u32, Event),
+    Signal(Signal),
+}
+
+/// Serves one job to its end, and gives that job's exit status.
+pub fn serve(config: ServerConfig) -> Result<u8> {
+    let ServerConfig { schedules, sum, max_restarts, .. } = config;
+    let role = match (schedules, sum) {
+        (true, Some(_)) => "scheduler and server",
+        (true, None) => "scheduler",
+        (false, _) => "server",
+    };
+    if config.rendezvous.is_empty() {
+        note(format_args!("noderun: a sole worker needs no {role}"));
+        return Ok(0);
+    }
+    let secret = Secret::load().map_err(|cause| BadUsage(cause.into()))?;
+    let mut node = Config {
+        job_name: environment::job_name(config.job_id, None),
+        rendezvous: config.rendezvous.iter().map(Address::to_string).collect(),
+        settings: Settings { min_world_size: None, ..config.settings },
+        ..Config::new(Seat::Server { schedules, sums: sum.is_some() }, secret)
+    };
+    let (outbox, inbox) = mpsc::channel();
+    let sender = outbox.clone();
+    let deliver = move |signal| drop(sender.send(Wake::Signal(signal)));
+    signals::catch([Signal::SIGINT, Signal::SIGTERM], deliver)?;
+
+    loop {
+        let system = match System::start(node.clone()) {
+            Ok(system) => Arc::new(system),
+            Err(cause) => return Ok(report(&cause)),
+        };
+        if let Some(sum) = sum {
+            sum(system.clone());
+        }
+        let (sender, number) = (outbox.clone(), node.attempt);
+        system.subscribe(move |event| drop(sender.send(Wake::Node(number, event.clone()))));
+        let (place, origin) = (node.rendezvous.join(","), node.secret.origin());
+        note(format_args!(
+            "noderun: {role} of the job that meets at {place} (UDP), with the secret in {origin}"
+        ));
+
+        // The node has a deadline for each of its waits, and a job may run for as long as it likes.
+        let mut epoch = 0;
+        let (cause, signal) = loop {
+            match inbox.recv()? {
+                Wake::Signal(signal) => break (withdraw(&system, signal), Some(signal)),
+                Wake::Node(attempt, _) if attempt != number => {}
+                Wake::Node(_, Event::Roster(roster)) => announce(&roster, &mut epoch),
+                Wake::Node(_, Event::Dropped { .. }) => {}
+                Wake::Node(_, Event::Failed(cause)) => break (cause, None),
+                Wake::Node(_, Event::Finished) => {
+                    system.leave();
+                    note("noderun: the job has finished");
+                    return Ok(0);
+                }
+            }
+        };
+        system.leave();
+        let status = report(&cause);
+        if let Some(signal) = signal {
+            return Ok(128 + signal as u8);
+        }
+        if !system.roster().is_some_and(|job| restarts_job(&cause, &job, number, max_restarts)) {
+            return Ok(status);
+        }
+        node.attempt += 1;
+        note(format_args!("noderun: starting again ({} of {max_restarts})", node.attempt));
+    }
+}
+
+fn report(cause: &Failure) -> u8 {
+    note(headline(cause));
+    failing_status(cause)
+}
+
+/// Says who was lost, and who works together if the roster begins a later epoch than `epoch`.
+fn announce(roster: &Roster, epoch: &mut u64) {
+    for loss in &roster.losses {
+        warn(loss);
+    }
+    if std::mem::replace(epoch, roster.epoch) != roster.epoch {
+        let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let ranks = count(roster.ranks().count(), "rank");
+        let servers = count(roster.servers().count(), "server");
+        note(format_args!("noderun: the job runs with {ranks} and {servers}"));
+    }
+}
+
+/// Leaves because of a signal. That ends a strict job, while an elastic job may go on.
+fn withdraw(system: &System, signal: Signal) -> Failure {
+    let roster = system.roster();
+    let Some(me) = roster.as_ref().and_then(|roster| roster.member(system.id())) else {
+        return Failure::Aborted(format!("got {signal} before it began"));
+    };
+    let report = lost(me, Loss::Other(format!("got {signal}")));
+    system.report(report.clone());
+    system.wait_for(Instant::now() + FAREWELL_TIMEOUT, |view| view.is_over.then_some(()));
+    report.failure
+}

@@ -1,0 +1,216 @@
+//! `--hosts` and host files, in the spellings of Open MPI, MPICH and DeepSpeed.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::net::IpAddr;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use noderun_actors::environment::is_host_name;
+
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const FORMS: &str = "write HOST, HOST:4 or HOST slots=4";
+
+/// A host to start a launcher on.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostEntry {
+    pub user: Option<String>,
+    pub name: String,
+    /// How many ranks it has room for, if the list says.
+    pub slots: Option<usize>,
+}
+
+/// Reads `A,B:4`.
+pub fn parse_list(list: &str) -> Result<Vec<HostEntry>> {
+    let parse = |entry| HostEntry::parse(entry).with_context(|| format!("--hosts entry {entry:?}"));
+    merge(list.split(',').map(parse))
+}
+
+pub fn read_file(path: &Path) -> Result<Vec<HostEntry>> {
+    let read = || {
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+        ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "it is larger than the limit of 4 MiB");
+        parse_file(&bytes)
+    };
+    read().with_context(|| format!("host file {}", path.display()))
+}
+
+fn parse_file(bytes: &[u8]) -> Result<Vec<HostEntry>> {
+    let text = decode(bytes).replace("\r\n", "\n");
+    let entries = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or("").trim());
+    merge(entries.zip(1..).filter(|(entry, _)| !entry.is_empty()).map(|(entry, number)| {
+        HostEntry::parse(entry).with_context(|| format!("line {number}, {entry:.80?}"))
+    }))
+}
+
+/// Text as editors save it: UTF-8 or, from Windows, UTF-16, with or without a byte order mark.
+fn decode(bytes: &[u8]) -> String {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
+        _ => String::from_utf8_lossy(bytes).into_owned(),
+    };
+    text.replace('\u{feff}', "")
+}
+
+/// Adds up the slots of a host that is named again: batch systems write a line per slot.
+fn merge(entries: impl Iterator<Item = Result<HostEntry>>) -> Result<Vec<HostEntry>> {
+    let (mut hosts, mut places) = (Vec::<HostEntry>::new(), HashMap::new());
+    for entry in entries {
+        let entry = entry?;
+        let place = *places.entry(entry.name.to_ascii_lowercase()).or_insert(hosts.len());
+        match hosts.get_mut(place) {
+            Some(host) => {
+                ensure!(host.user == entry.user, "{} is listed with two users", host.name);
+                host.slots = Some(host.slots.unwrap_or(1) + entry.slots.unwrap_or(1));
+            }
+            None => hosts.push(entry),
+        }
+    }
+    ensure!(!hosts.is_empty(), "it names no host; {FORMS}");
+    Ok(hosts)
+}
+
+impl HostEntry {
+    fn parse(entry: &str) -> Result<Self> {
+        let spaced = entry.replace('=', " = ");
+        let words: Vec<_> = spaced.split_whitespace().collect();
+        let (first, mut rest) = words.split_first().context(format!("it is empty; {FORMS}"))?;
+        let (mut user, place) = first.split_once('@').map_or((None, *first), |(u, p)| (Some(u), p));
+        let (name, mut slots) = match place.rsplit_once(':') {
+            Some((name, slots)) if address(place).is_none() => (name, Some(slot_count(slots)?)),
+            _ => (place, None),
+        };
+        while let [key, "=", value, others @ ..] = rest {
+            match &key.to_ascii_lowercase()[..] {
+                "slots" | "slot" | "cpu" | "count" => {
+                    ensure!(slots.is_none(), "it gives the number of slots twice");
+                    slots = Some(slot_count(value)?);
+                }
+                "user" | "username" => user = Some(value),
+                // A cap on oversubscription, and noderun never starts more ranks than slots.
+                "max_slots" | "max-slots" => drop(slot_count(value)?),
+                _ => bail!("noderun has no use for {key:?}; {FORMS}"),
+            }
+            rest = others;
+        }
+        let name = address(name).map_or_else(|| name.to_owned(), |address| address.to_string());
+        ensure!(is_host_name(&name) || address(&name).is_some(), "that is no host name; {FORMS}");
+        ensure!(rest.is_empty(), "{FORMS}, and start a comment with #");
+        ensure!(user.is_none_or(is_host_name), "that is no user name");
+        Ok(Self { user: user.map(str::to_owned), name, slots })
+    }
+
+    /// What ssh is given.
+    pub fn destination(&self) -> String {
+        self.user.as_ref().map_or_else(|| self.name.clone(), |user| format!("{user}@{}", self.name))
+    }
+}
+
+fn address(text: &str) -> Option<IpAddr> {
+    text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text).parse().ok()
+}
+
+fn slot_count(text: &str) -> Result<usize> {
+    let count = text.parse::<u16>().ok().filter(|&count| count > 0);
+    count
+        .map(usize::from)
+        .with_context(|| format!("{text:?} is no number of slots, from 1 to 65535"))
+}
+
+/// Spreads `world_size` ranks as evenly as the hosts' slots allow, and drops hosts that get none.
+pub fn spread(hosts: &mut Vec<HostEntry>, world_size: usize) -> Result<()> {
+    let room: Vec<_> = hosts.iter().map(|host| host.slots.unwrap_or(world_size)).collect();
+    let total: usize = room.iter().sum();
+    ensure!(
+        world_size <= total,
+        "--world-size is {world_size}, but the hosts have {total} slots; ask for fewer ranks or give more slots"
+    );
+    let turns = (0..).flat_map(|level| (0..room.len()).map(move |index| (level, index)));
+    let mut shares = vec![0; room.len()];
+    for (_, index) in turns.filter(|&(level, index)| level < room[index]).take(world_size) {
+        shares[index] += 1;
+    }
+    for (host, share) in hosts.iter_mut().zip(shares) {
+        host.slots = Some(share);
+    }
+    hosts.retain(|host| host.slots != Some(0));
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn brief(hosts: Vec<HostEntry>) -> String {
+        let one = |host: &HostEntry| format!("{}/{}", host.destination(), host.slots.unwrap_or(0));
+        hosts.iter().map(one).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn every_spelling_gives_the_same_hosts() {
+        let utf16 = "\u{feff}a:2\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let texts = [
+            "a slots=2 max_slots=4\nb\n",
+            "# rack 1\n\n a:2 # fast\nb",
+            "\u{feff}a\tSLOTS = 2\r\n\r\nb\r\n",
+            "a\rb\rA\r",
+        ];
+        for file in texts.map(Vec::from).into_iter().chain([utf16]) {
+            assert_eq!(brief(parse_file(&file).unwrap()), "a/2 b/0", "{file:?}");
+        }
+        let list = parse_list("me@a:2,[fd00::1]:4,fd00::2,10.0.0.1").unwrap();
+        assert_eq!(brief(list), "me@a/2 fd00::1/4 fd00::2/0 10.0.0.1/0");
+    }
+
+    #[test]
+    fn a_bad_line_is_named() {
+        for line in [
+            "host slots",
+            "a slots=0",
+            "a:x",
+            "a:2 slots=2",
+            "a,b",
+            "a port=22",
+            "-oProxyCommand",
+            "-l@a",
+            "a;b",
+        ] {
+            let error = parse_file(format!("ok\n{line}\n").as_bytes()).unwrap_err();
+            assert!(error.to_string().starts_with("line 2"), "{line}: {error:#}");
+        }
+        assert!(parse_file(b"# nothing\n").is_err());
+    }
+
+    #[test]
+    fn ranks_are_spread_evenly_within_the_slots() {
+        let spread = |list, world_size| {
+            let mut hosts = parse_list(list).unwrap();
+            spread(&mut hosts, world_size).map(|()| brief(hosts)).ok()
+        };
+        assert_eq!(spread("a,b,c", 5).unwrap(), "a/2 b/2 c/1");
+        assert_eq!(spread("a:1,b:4,c", 7).unwrap(), "a/1 b/3 c/3");
+        assert_eq!(spread("a,b,c", 2).unwrap(), "a/1 b/1");
+        assert_eq!(spread("a:1,b:2", 4), None);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn no_file_causes_a_panic_or_passes_for_an_option(
+            text in "(a|-|@|:|::1|\\[|\\]|=|slots|user|2| |\n|#|\0|é){0,12}"
+        ) {
+            let hosts = parse_file(text.as_bytes()).unwrap_or_default();
+            prop_assert!(hosts.iter().all(|host| !host.destination().starts_with('-')));
+        }
+    }
+}
