@@ -6,7 +6,7 @@ use std::{fmt, io};
 
 use noderun_actors::Failure;
 
-use crate::federated;
+use crate::fault::Fault;
 
 /// The result of a noderun call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -92,7 +92,7 @@ pub enum Error {
     },
     /// A model, a client or a checkpoint is at fault.
     #[error(transparent)]
-    Federated(#[from] federated::Fault),
+    Federated(#[from] Fault),
 }
 
 impl Error {

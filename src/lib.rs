@@ -35,11 +35,13 @@
 mod buffer;
 mod collectives;
 mod error;
+mod fault;
 pub mod federated;
 mod group;
 #[doc(hidden)]
 pub mod internal;
 pub mod iobench;
+mod job;
 mod node;
 pub mod placement;
 pub mod profile;

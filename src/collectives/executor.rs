@@ -8,10 +8,9 @@ use noderun_transport::{Link, Links};
 use super::kernels::Kernel;
 use super::plan::{Lane, Plan};
 use super::schedule::Action;
-use super::sprint::Reached;
 
 /// Bytes moved each way on one link in one pass, so that sending and receiving take turns.
-const TURN_BYTES: usize = 256 << 10;
+const PASS_BYTES: usize = 256 << 10;
 /// The widest element.
 const MAX_UNIT: usize = 16;
 
@@ -57,6 +56,14 @@ pub(crate) enum Progress {
     Done,
     Advanced,
     Blocked,
+}
+
+/// How far the fast path has got in a plan.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Reached {
+    pub whole_steps: usize,
+    /// Of the next step, counting its header.
+    pub bytes: usize,
 }
 
 #[derive(Debug)]
@@ -124,14 +131,12 @@ impl Executor {
         self.cursors.extend(plan.steps.iter().map(|step| step.bytes.start));
         let way = Way { finished_steps: 0, header_left: header.map_or(0, |header| header.len()) };
         self.lanes.clear();
-        self.lanes.resize(
-            plan.lanes.len(),
-            LaneState { out: way, incoming: way, ..LaneState::default() },
-        );
+        let lane = LaneState { out: way, incoming: way, ..LaneState::default() };
+        self.lanes.resize(plan.lanes.len(), lane);
         self.lanes_left = plan.lanes.len();
     }
 
-    /// Passes over what a sprint has done of the plan that was just begun.
+    /// Passes over what the fast path has done of the plan that was just begun.
     pub fn skip(&mut self, plan: &Plan, reached: Reached) {
         for (index, step) in plan.steps.iter().enumerate().take(reached.whole_steps + 1) {
             let state = &mut self.lanes[step.lane];
@@ -164,15 +169,8 @@ impl Executor {
                 continue;
             };
             state.waits_on_link = false;
-            let mut pass = Pass {
-                plan,
-                header: &self.header,
-                cursors: &mut self.cursors,
-                state,
-                data,
-                link,
-                advanced: false,
-            };
+            let (header, cursors) = (&self.header, &mut self.cursors[..]);
+            let mut pass = Pass { plan, header, cursors, state, data, link, advanced: false };
             pass.run(lane).map_err(|stop| stop.with(peer))?;
             advanced |= pass.advanced;
             state.waits_on_link |= state.unflushed;
@@ -193,15 +191,12 @@ impl Executor {
 
     /// The peers whose links held up the last pass.
     pub fn waiting_on<'a>(&'a self, plan: &'a Plan) -> impl Iterator<Item = usize> + 'a {
-        plan.lanes
-            .iter()
-            .zip(&self.lanes)
-            .filter(|(_, state)| state.waits_on_link && !state.is_done)
-            .map(|(lane, _)| lane.peer)
+        let lanes = plan.lanes.iter().zip(&self.lanes);
+        lanes.filter(|(_, state)| state.waits_on_link && !state.is_done).map(|(lane, _)| lane.peer)
     }
 }
 
-/// One lane's turn.
+/// One pass over one lane.
 struct Pass<'a, 'data, M: ?Sized> {
     plan: &'a Plan,
     header: &'a Header,
@@ -249,7 +244,7 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
     fn send(&mut self, steps: &[usize]) -> io::Result<()> {
         let mut sent = 0;
         while let Some(&index) = steps.get(self.state.out.finished_steps)
-            && sent < TURN_BYTES
+            && sent < PASS_BYTES
             && let Some(allowance) = self.allowance(index)
         {
             let (step, cursor) = (&self.plan.steps[index], self.cursors[index]);
@@ -294,7 +289,7 @@ impl<M: Memory + ?Sized> Pass<'_, '_, M> {
         }
         let mut received = 0;
         while let Some(&index) = steps.get(self.state.incoming.finished_steps)
-            && received < TURN_BYTES
+            && received < PASS_BYTES
             && let Some(allowance) = self.allowance(index)
         {
             let step = &self.plan.steps[index];

@@ -5,8 +5,8 @@
 pub(crate) mod algorithms;
 pub(crate) mod element;
 pub(crate) mod executor;
+pub(crate) mod fast_path;
 pub(crate) mod kernels;
 pub(crate) mod plan;
 pub(crate) mod schedule;
 pub(crate) mod selection;
-pub(crate) mod sprint;

@@ -68,7 +68,7 @@ impl FromStr for Algorithm {
 
 /// Where a group's members are.
 #[derive(Clone, Debug)]
-pub(crate) struct Layout {
+pub(crate) struct GroupLayout {
     pub ranks: usize,
     /// The ranks that share memory, for each host. Over QUIC alone, each rank counts as a host.
     pub hosts: Vec<Vec<usize>>,
@@ -112,7 +112,7 @@ fn apply(rules: Rules, bytes: usize) -> Algorithm {
     rules.iter().find(|&&(most, _)| bytes <= most).map_or(Ring, |&(_, algorithm)| algorithm)
 }
 
-impl Layout {
+impl GroupLayout {
     #[inline]
     pub fn is_one_host(&self) -> bool {
         self.hosts.len() == 1
@@ -154,9 +154,10 @@ impl Layout {
 
     #[inline]
     pub fn window_bytes(&self, algorithm: Algorithm) -> usize {
-        match self.is_one_host() && algorithm != Servers {
-            true => CACHED_WINDOW_BYTES.max(self.ranks * 64 * KIB).min(NETWORK_WINDOW_BYTES),
-            false => NETWORK_WINDOW_BYTES,
+        if self.is_one_host() && algorithm != Servers {
+            CACHED_WINDOW_BYTES.max(self.ranks * 64 * KIB).min(NETWORK_WINDOW_BYTES)
+        } else {
+            NETWORK_WINDOW_BYTES
         }
     }
 }
@@ -168,7 +169,8 @@ mod tests {
     #[test]
     fn servers_are_chosen_only_where_they_win() {
         let hosts = || (0..4).map(|rank| vec![rank]).collect();
-        let layout = |servers_win| Layout { ranks: 4, hosts: hosts(), servers: 4, servers_win };
+        let layout =
+            |servers_win| GroupLayout { ranks: 4, hosts: hosts(), servers: 4, servers_win };
         assert_eq!(layout(true).all_reduce(Auto, 16 * MIB), Servers);
         assert_ne!(layout(true).all_reduce(Auto, 8), Servers);
         assert_ne!(layout(false).all_reduce(Auto, 16 * MIB), Servers);

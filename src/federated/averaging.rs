@@ -177,11 +177,15 @@ fn average_integers(group: &Group, tensors: &mut Tensors, weights: &[f64]) -> Re
     let scale = ((1_u64 << 61) / weights.len().next_power_of_two() as u64) as f64;
     let whole: Vec<u64> = weights.iter().map(|weight| (weight * scale).ceil() as u64).collect();
     let mut sums = Vec::new();
-    tensors.values_mut().for_each(|values| values.weigh_integers(whole[group.rank()], &mut sums));
+    for values in tensors.values_mut() {
+        values.weigh_integers(whole[group.rank()], &mut sums);
+    }
     if !sums.is_empty() {
         group.all_reduce(&mut sums, Op::Sum)?;
         let (mut sums, total) = (sums.into_iter(), whole.iter().sum());
-        tensors.values_mut().for_each(|values| values.divide_integers(&mut sums, total));
+        for values in tensors.values_mut() {
+            values.divide_integers(&mut sums, total);
+        }
     }
     Ok(())
 }

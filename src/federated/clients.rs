@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 
 use super::Fault;
-use super::fault::require;
 use super::keyed::{Draws, Purpose};
+use crate::fault::require;
 
 /// The most clients in a run.
 pub(super) const MAX_CLIENTS: usize = 1 << 20;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use rand_mt::Mt;
 
 use super::Fault;
-use super::fault::require;
+use crate::fault::require;
 use crate::{Error, Result};
 
 /// A client, and how long its round takes.

@@ -63,7 +63,9 @@ mod tests {
         for round in 0..10_000 {
             let subset = Draws::new(1, Purpose::Selection, round, 0).subset(3, 10);
             assert_eq!(subset.len(), 3);
-            subset.into_iter().for_each(|client| counts[client] += 1);
+            for client in subset {
+                counts[client] += 1;
+            }
         }
         assert!(counts.iter().all(|count| (2_800..3_200).contains(count)), "{counts:?}");
     }

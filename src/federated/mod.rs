@@ -23,7 +23,6 @@ mod agreement;
 mod averaging;
 mod checkpoint;
 mod clients;
-mod fault;
 mod grouping;
 mod identity;
 mod keyed;
@@ -41,7 +40,6 @@ mod times;
 mod update;
 
 pub use clients::{Clients, Speeds};
-pub use fault::{BoxError, Fault};
 pub use grouping::{ClientTime, Grouping, group_clients};
 pub use identity::Identity;
 pub use metrics::Metrics;
@@ -55,3 +53,5 @@ pub use strategy::{
 };
 pub use tensors::Tensors;
 pub use update::Wire;
+
+pub use crate::fault::{BoxError, Fault};

@@ -6,6 +6,8 @@ use std::hash::BuildHasher;
 use ndarray::{ArrayBase, DataMut, Dimension};
 
 use super::{BoxError, Fault, Scalar, Tensors};
+use crate::fault::with_causes;
+use crate::{Error, Result};
 
 /// Anything whose tensors can be copied out and back in.
 ///
@@ -45,6 +47,28 @@ pub trait Model {
 
     /// Takes over the values of every tensor that `export` adds.
     fn import(&mut self, tensors: &Tensors) -> Result<(), BoxError>;
+}
+
+impl Tensors {
+    /// A copy of what `model` holds.
+    ///
+    /// # Errors
+    ///
+    /// [`Fault::Tensor`] if it uses a name twice, and [`Error::Invalid`] with the message of an
+    /// error of its own.
+    pub fn of<M: Model + ?Sized>(model: &M) -> Result<Self> {
+        Self::exported(model).map_err(|error| match error.downcast::<Error>() {
+            Ok(error) => *error,
+            Err(error) => Error::invalid(with_causes(&error)),
+        })
+    }
+
+    fn exported<M: Model + ?Sized>(model: &M) -> Result<Self, BoxError> {
+        let mut tensors = Self::new();
+        model.export(&mut tensors)?;
+        tensors.check_names()?;
+        Ok(tensors)
+    }
 }
 
 /// [`Model::export`] on the job's rank `rank`, with an error that can travel.
@@ -92,7 +116,9 @@ macro_rules! named_parameters {
             D: Dimension,
         {
             fn export(&self, tensors: &mut Tensors) -> Result<(), BoxError> {
-                self.iter().for_each(|(name, array)| tensors.parameter(name, array));
+                for (name, array) in self {
+                    tensors.parameter(name, array);
+                }
                 Ok(())
             }
 
@@ -111,7 +137,9 @@ named_parameters!(
 impl Model for Tensors {
     fn export(&self, tensors: &mut Tensors) -> Result<(), BoxError> {
         self.check_names()?;
-        self.iter().for_each(|(name, tensor)| tensors.insert(name.to_owned(), tensor.clone()));
+        for (name, tensor) in self.iter() {
+            tensors.insert(name.to_owned(), tensor.clone());
+        }
         Ok(())
     }
 

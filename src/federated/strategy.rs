@@ -3,8 +3,8 @@
 use std::fmt::{self, Debug};
 
 use super::Identity;
-use super::fault::require;
 use crate::Result;
+use crate::fault::require;
 
 /// A federated algorithm. Every method's default is that of plain [`FedAvg`].
 ///

@@ -8,10 +8,10 @@ use ndarray::{Array, ArrayView, ArrayViewD, ArrayViewMut, Dimension};
 use sha2::{Digest, Sha256};
 
 use super::scalar::Values;
-use super::{BoxError, Fault, Model, Scalar};
-use crate::{Error, Result};
+use super::{Fault, Scalar};
+use crate::Result;
 
-/// Named tensors: the form in which a [`Model`] is averaged, sent and stored.
+/// Named tensors: the form in which a [`Model`](super::Model) is averaged, sent and stored.
 ///
 /// ```
 /// use noderun::federated::Tensors;
@@ -51,26 +51,6 @@ impl Tensors {
     /// No tensors.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// A copy of what `model` holds.
-    ///
-    /// # Errors
-    ///
-    /// [`Fault::Tensor`] if it uses a name twice, and [`Error::Invalid`] with the message of an
-    /// error of its own.
-    pub fn of<M: Model + ?Sized>(model: &M) -> Result<Self> {
-        Self::exported(model).map_err(|error| match error.downcast::<Error>() {
-            Ok(error) => *error,
-            Err(error) => Error::invalid(super::fault::with_causes(&error)),
-        })
-    }
-
-    pub(super) fn exported<M: Model + ?Sized>(model: &M) -> Result<Self, BoxError> {
-        let mut tensors = Self::new();
-        model.export(&mut tensors)?;
-        tensors.check_names()?;
-        Ok(tensors)
     }
 
     pub(super) fn check_names(&self) -> Result<()> {

@@ -96,17 +96,16 @@ pub(crate) struct Call {
 impl Call {
     #[inline]
     pub fn new(kind: Kind, algorithm: Algorithm, location: &'static Location<'static>) -> Self {
-        let (dtype, op, root, shape, tensors) = Default::default();
         Self {
             kind,
             location,
             algorithm,
-            dtype,
-            op,
-            root,
-            shape,
+            dtype: None,
+            op: None,
+            root: None,
+            shape: Shape::default(),
             digest: 0,
-            tensors,
+            tensors: None,
             is_refused: false,
         }
     }
@@ -170,21 +169,16 @@ impl Call {
         add("operator", self.op.map(|op| op.to_string()));
         add("algorithm", Some(self.algorithm.to_string()));
         if let Some(tensors) = self.tensors.as_ref().filter(|_| with_tensors) {
-            tensors
-                .iter()
-                .map(String::as_str)
-                .chain(["no more tensors"])
-                .for_each(|tensor| add("tensors", Some(tensor.into())));
+            for tensor in tensors.iter().map(String::as_str).chain(["no more tensors"]) {
+                add("tensors", Some(tensor.into()));
+            }
         }
         add("length", self.dtype.map(|_| self.shape.len.to_string()));
         let shown = &self.shape.shown[..self.shape.axes.min(SHOWN_AXES)];
         let is_whole = self.shape.axes <= SHOWN_AXES && self.tensors.is_none();
-        add(
-            "shape",
-            self.dtype.map(|_| {
-                if is_whole { format!("{shown:?}") } else { format!("digest {:x}", self.digest) }
-            }),
-        );
+        let shape =
+            if is_whole { format!("{shown:?}") } else { format!("digest {:x}", self.digest) };
+        add("shape", self.dtype.map(|_| shape));
         add("arguments", Some(if self.is_refused { "invalid ones" } else { "valid ones" }.into()));
         CallReport { number, fields, location: self.location.to_string() }
     }
@@ -247,10 +241,8 @@ impl Log {
     pub fn latest(&self) -> Option<(String, String)> {
         let recent = self.state.lock();
         let call = recent.calls.back()?;
-        Some((
-            format!("{} (call {}{})", call.kind.name(), recent.begun, self.place),
-            call.location.to_string(),
-        ))
+        let name = format!("{} (call {}{})", call.kind.name(), recent.begun, self.place);
+        Some((name, call.location.to_string()))
     }
 }
 

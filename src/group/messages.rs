@@ -10,7 +10,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Group;
 use super::call::{Call, Kind, header, mix};
-use super::channel::{Channel, Turn};
+use super::channel::Channel;
+use super::guard::CallGuard;
 use crate::buffer::{Packed, elements};
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::sealed::Typed;
@@ -25,10 +26,10 @@ const RECEIVER: usize = 1;
 /// A message's tag, element type and length in bytes.
 type Envelope = [u64; 3];
 
-#[derive(Default)]
-pub(super) struct Mail(Mutex<HashMap<(usize, usize), Arc<Route>>>);
+/// By sender and receiver.
+pub(super) type Routes = Mutex<HashMap<(usize, usize), Arc<Route>>>;
 
-struct Route {
+pub(super) struct Route {
     channel: Channel,
     held: Mutex<Held>,
 }
@@ -54,13 +55,10 @@ impl Group {
             step(Action::Send, size_of::<Envelope>()),
             step(Action::SendInput, call.bytes()),
         ]);
-        self.on_route(&*self.route(self.rank(), to)?, &call, |turn| {
-            turn.exchange(
-                &request,
-                1,
-                bytemuck::cast_slice(&elements(&view)),
-                bytemuck::bytes_of_mut(&mut envelope),
-            )
+        let route = self.route(self.rank(), to)?;
+        self.on_route(&route, &call, |guard| {
+            let (input, envelope) = (elements(&view), bytemuck::bytes_of_mut(&mut envelope));
+            guard.exchange(&request, 1, bytemuck::cast_slice(&input), envelope)
         })
     }
 
@@ -91,8 +89,8 @@ impl Group {
         let (route, wanted) = (self.route(from, self.rank())?, envelope(&call, tag));
         let mut held = route.held.lock();
         while !held.take(wanted, packed.bytes(), from)?
-            && !self.on_route(&route, &call, |turn| {
-                held.read_next(turn, wanted, packed.bytes(), from)
+            && !self.on_route(&route, &call, |guard| {
+                held.read_next(guard, wanted, packed.bytes(), from)
             })?
         {
             // That message may be what another thread is waiting for.
@@ -106,12 +104,12 @@ impl Group {
         &self,
         route: &Route,
         call: &Call,
-        body: impl FnOnce(&mut Turn) -> Result<T>,
+        body: impl FnOnce(&mut CallGuard) -> Result<T>,
     ) -> Result<T> {
-        self.perform_on(&route.channel, call, "direct", |turn| {
+        self.perform_on(&route.channel, call, "direct", |guard| {
             // The receiver cannot know the arguments yet; the envelope carries them.
-            turn.header = Some(header(route.channel.id, turn.number, 0));
-            body(turn)
+            guard.header = Some(header(route.channel.id, guard.number, 0));
+            body(guard)
         })
     }
 
@@ -120,12 +118,12 @@ impl Group {
         if from == to {
             return Err(Error::invalid(format!("rank {from} cannot send a message to itself")));
         }
-        let mut routes = self.shared.mail.0.lock();
+        let mut routes = self.state.routes.lock();
         if let Some(route) = routes.get(&(from, to)) {
             return Ok(route.clone());
         }
-        let group = &self.shared.channel;
-        let id = mix(mix(mix(group.id.group, 1), from as u64), to as u64) & !super::RESERVED_IDS;
+        let group = &self.state.channel;
+        let id = mix(mix(mix(group.id.group, 1), from as u64), to as u64);
         let ends = vec![group.members[from].clone(), group.members[to].clone()];
         let place = format!(" from rank {} to rank {}", self.members()[from], self.members()[to]);
         let route = Arc::new(Route {
@@ -165,29 +163,29 @@ impl Held {
     /// Reads one message: into `buffer` if it is the wanted one, else to be held.
     fn read_next(
         &mut self,
-        turn: &mut Turn,
+        guard: &mut CallGuard,
         wanted: Envelope,
         buffer: &mut [u8],
         from: usize,
     ) -> Result<bool> {
-        let read = |turn: &mut Turn, into: &mut [u8]| {
-            turn.exchange(&Request::step(Action::Receive, SENDER, into.len()), 1, &[], into)
+        let read = |guard: &mut CallGuard, into: &mut [u8]| {
+            guard.exchange(&Request::step(Action::Receive, SENDER, into.len()), 1, &[], into)
         };
         let mut envelope = Envelope::default();
-        read(turn, bytemuck::bytes_of_mut(&mut envelope))?;
+        read(guard, bytemuck::bytes_of_mut(&mut envelope))?;
         let envelope @ [tag, _, bytes] = envelope.map(u64::from_le);
         if envelope == wanted {
-            return read(turn, buffer).map(|()| true);
+            return read(guard, buffer).map(|()| true);
         }
         self.bytes = (self.bytes + size_of::<Envelope>()).saturating_add(bytes as usize);
         if self.bytes > MAX_HELD_BYTES {
-            return Err(turn.abandon(Error::invalid(format!(
+            return Err(guard.abandon(Error::invalid(format!(
                 "a receive of {} bytes with tag {} met a message of {bytes} bytes with tag {tag} from rank {from}, and at most 256 MiB can be held back; receive in the order of sending",
                 wanted[2], wanted[0]
             ))));
         }
         let mut message = vec![0; bytes as usize];
-        read(turn, &mut message)?;
+        read(guard, &mut message)?;
         self.messages.push_back((envelope, message));
         Ok(false)
     }

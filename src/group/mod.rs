@@ -1,22 +1,23 @@
 //! Groups of ranks, and the calls that they make together.
 
 pub(crate) mod call;
-pub(crate) mod channel;
+mod channel;
+mod confirm;
+mod guard;
 mod messages;
 mod movement;
 mod pending;
 mod reductions;
 mod scalars;
 pub(crate) mod server;
-mod settle;
 mod values;
-mod watch;
+mod waiter;
 mod windows;
 
 use std::collections::HashMap;
 use std::fmt;
 use std::panic::Location;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use noderun_actors::worker::Queue;
@@ -24,10 +25,11 @@ use noderun_actors::{Member, profiling};
 use parking_lot::Mutex;
 
 use self::call::{Call, Kind, mix};
-use self::channel::{Channel, Turn};
+use self::channel::Channel;
+use self::guard::CallGuard;
 pub use self::pending::Pending;
 pub use self::values::MAX_VALUE_BYTES;
-use crate::node::Epoch;
+use crate::job::Epoch;
 use crate::{Algorithm, Error, Result};
 
 /// Some of a job's ranks, numbered from 0, in one epoch. Clones share one order of calls.
@@ -50,7 +52,7 @@ use crate::{Algorithm, Error, Result};
 /// ```
 #[derive(Clone)]
 pub struct Group {
-    shared: Arc<GroupState>,
+    state: Arc<GroupState>,
     algorithm: Algorithm,
     label: Arc<str>,
     /// Set while a non-blocking call runs: the line that started it.
@@ -62,21 +64,41 @@ pub(crate) struct GroupState {
     /// The members' ranks in the job.
     members: Vec<usize>,
     queue: Arc<Queue>,
-    mail: messages::Mail,
+    routes: messages::Routes,
     /// How many subgroups each list of ranks has had, by its digest.
     subgroups: Mutex<HashMap<u64, u64>>,
+    siblings: Arc<Groups>,
 }
 
-/// Ids with this bit belong to the profiler's meshes.
-const RESERVED_IDS: u64 = 1 << 63;
+/// All groups of one node, so that it can wait for their calls before it leaves.
+#[derive(Default)]
+pub(crate) struct Groups(Mutex<Vec<Weak<GroupState>>>);
+
+impl Groups {
+    /// Waits for all started calls to end, and returns the groups that are still in use.
+    pub fn drain(&self) -> Vec<Arc<GroupState>> {
+        let groups: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
+        for group in &groups {
+            group.queue.wait_until_empty();
+        }
+        groups
+    }
+}
+
 const DEFAULT_LABEL: &str = "world";
 
 impl Group {
-    pub(crate) fn world(epoch: &Arc<Epoch>) -> Result<Self> {
-        Self::new(epoch, 0, epoch.roster.ranks().cloned().collect(), DEFAULT_LABEL)
+    pub(crate) fn world(epoch: &Arc<Epoch>, siblings: &Arc<Groups>) -> Result<Self> {
+        Self::new(epoch, siblings, 0, epoch.roster.ranks().cloned().collect(), DEFAULT_LABEL)
     }
 
-    fn new(epoch: &Arc<Epoch>, id: u64, mut nodes: Vec<Member>, label: &str) -> Result<Self> {
+    fn new(
+        epoch: &Arc<Epoch>,
+        siblings: &Arc<Groups>,
+        id: u64,
+        mut nodes: Vec<Member>,
+        label: &str,
+    ) -> Result<Self> {
         let members: Vec<usize> = nodes.iter().filter_map(Member::rank).collect();
         let place = if id == 0 {
             String::new()
@@ -84,42 +106,49 @@ impl Group {
             format!(" of the group of {}", noderun_actors::show_ranks(members.clone()))
         };
         nodes.extend(epoch.roster.servers().cloned());
-        let channel = Channel::new(epoch, id & !RESERVED_IDS, nodes, true, place)?;
-        let (queue, mail, subgroups) = Default::default();
-        let shared = Arc::new(GroupState { channel, members, queue, mail, subgroups });
-        epoch.job.track(&shared);
-        Ok(Self { shared, algorithm: Algorithm::Auto, label: label.into(), started_at: None })
+        let state = Arc::new(GroupState {
+            channel: Channel::new(epoch, id, nodes, true, place)?,
+            members,
+            queue: Arc::default(),
+            routes: Mutex::default(),
+            subgroups: Mutex::default(),
+            siblings: siblings.clone(),
+        });
+        let mut groups = siblings.0.lock();
+        groups.retain(|group| group.strong_count() > 0);
+        groups.push(Arc::downgrade(&state));
+        Ok(Self { state, algorithm: Algorithm::Auto, label: label.into(), started_at: None })
     }
 
     /// This rank's number in the group.
     pub fn rank(&self) -> usize {
-        self.shared.channel.me
+        self.state.channel.me
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.members.len()
+        self.state.members.len()
     }
 
     /// The members' ranks in the job, as [`Node::rank`](crate::Node::rank) gives them.
     pub fn members(&self) -> &[usize] {
-        &self.shared.members
+        &self.state.members
     }
 
     /// A name for each member's host, in rank order.
     pub fn hosts(&self) -> Vec<&str> {
-        self.nodes().iter().map(|member| &*member.host).collect()
+        self.state.channel.members[..self.size()].iter().map(|member| &*member.host).collect()
     }
 
     /// The membership that the group belongs to: 1 at first, and higher after each regroup.
     pub fn epoch(&self) -> u64 {
-        self.shared.channel.id.epoch
+        self.state.channel.id.epoch
     }
 
     /// The error that a call would return now, if any. It costs no communication, so a long
     /// computation can poll it and stop early.
     pub fn check(&self) -> Result<()> {
-        self.shared.channel.epoch.check()
+        self.state.channel.epoch.check()
     }
 
     /// The same group, with calls that use `algorithm` wherever they have it.
@@ -164,33 +193,30 @@ impl Group {
                 self.rank()
             )));
         }
-        let channel = &self.shared.channel;
+        let channel = &self.state.channel;
         let list =
             ranks.iter().fold(mix(channel.id.group, 0), |digest, &rank| mix(digest, rank as u64));
         let serial =
-            *self.shared.subgroups.lock().entry(list).and_modify(|count| *count += 1).or_default();
+            *self.state.subgroups.lock().entry(list).and_modify(|count| *count += 1).or_default();
         let nodes = ranks.iter().map(|&rank| channel.members[rank].clone()).collect();
         let label = if &*self.label == DEFAULT_LABEL { "subgroup" } else { &self.label };
-        Ok(Self::new(&channel.epoch, mix(list, serial) | 1, nodes, label)?
-            .with_algorithm(self.algorithm))
+        let group =
+            Self::new(&channel.epoch, &self.state.siblings, mix(list, serial) | 1, nodes, label)?;
+        Ok(Self { algorithm: self.algorithm, ..group })
     }
 
     pub(crate) fn epoch_state(&self) -> &Arc<Epoch> {
-        &self.shared.channel.epoch
-    }
-
-    fn nodes(&self) -> &[Member] {
-        &self.shared.channel.members[..self.size()]
+        &self.state.channel.epoch
     }
 
     fn check_rank(&self, what: &str, rank: usize) -> Result<()> {
-        match rank < self.size() {
-            true => Ok(()),
-            false => Err(Error::invalid(format!(
-                "{what} {rank} is out of range; this group has ranks 0 to {}",
-                self.size() - 1
-            ))),
+        if rank < self.size() {
+            return Ok(());
         }
+        let last = self.size() - 1;
+        Err(Error::invalid(format!(
+            "{what} {rank} is out of range; this group has ranks 0 to {last}"
+        )))
     }
 
     #[inline]
@@ -205,15 +231,15 @@ impl Group {
         &self,
         call: &Call,
         algorithm: &'static str,
-        body: impl FnOnce(&mut Turn) -> Result<T>,
+        body: impl FnOnce(&mut CallGuard) -> Result<T>,
     ) -> Result<T> {
-        self.shared.queue.wait_until_empty();
+        self.state.queue.wait_until_empty();
         if let Some(root) = call.root
             && let Err(error) = self.check_rank("root", root)
         {
             return Err(self.refuse(call, error));
         }
-        self.perform_on(&self.shared.channel, call, algorithm, body)
+        self.perform_on(&self.state.channel, call, algorithm, body)
     }
 
     #[inline]
@@ -222,13 +248,13 @@ impl Group {
         channel: &Channel,
         call: &Call,
         algorithm: &'static str,
-        body: impl FnOnce(&mut Turn) -> Result<T>,
+        body: impl FnOnce(&mut CallGuard) -> Result<T>,
     ) -> Result<T> {
-        let mut turn = channel.begin(call)?;
-        let recorder = &channel.epoch.job.recorder;
+        let mut guard = CallGuard::begin(channel, call)?;
+        let recorder = channel.epoch.recorder();
         let started = recorder.is_on().then(Instant::now);
-        turn.waited = started.map(|_| Duration::ZERO);
-        let outcome = body(&mut turn);
+        guard.waited = started.map(|_| Duration::ZERO);
+        let outcome = body(&mut guard);
         if let Some(started) = started {
             recorder.record_call(profiling::Call {
                 kind: call.kind.name(),
@@ -236,10 +262,10 @@ impl Group {
                 label: &self.label,
                 tensor: call.tensors.as_deref().and_then(reductions::only_name).unwrap_or(""),
                 group: mix(mix(channel.id.epoch, 0), channel.id.group),
-                number: turn.number,
+                number: guard.number,
                 bytes: call.bytes() as u64,
                 started,
-                waited: turn.waited.unwrap_or_default(),
+                waited: guard.waited.unwrap_or_default(),
                 background: self.started_at.is_some(),
             });
         }
@@ -250,10 +276,10 @@ impl Group {
     /// one did, the others find it when they ask why they are waiting.
     #[cold]
     fn refuse(&self, call: &Call, error: Error) -> Error {
-        self.shared.queue.wait_until_empty();
+        self.state.queue.wait_until_empty();
         let mut call = call.clone();
         call.is_refused = true;
-        self.shared.channel.begin(&call).err().unwrap_or(error)
+        CallGuard::begin(&self.state.channel, &call).err().unwrap_or(error)
     }
 }
 

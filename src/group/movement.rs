@@ -26,9 +26,9 @@ impl Group {
     }
 
     pub(super) fn broadcast_bytes(&self, call: &Call, bytes: &mut [u8], root: usize) -> Result<()> {
-        let algorithm = self.shared.channel.layout.rooted(self.algorithm, bytes.len());
+        let algorithm = self.state.channel.layout.rooted(self.algorithm, bytes.len());
         let request = Request::Broadcast { algorithm, len: bytes.len(), root };
-        self.perform(call, algorithm.name(), |turn| turn.exchange(&request, 1, &[], bytes))
+        self.perform(call, algorithm.name(), |guard| guard.exchange(&request, 1, &[], bytes))
     }
 
     /// Every rank's buffer, stacked along a new first axis in rank order.
@@ -47,11 +47,8 @@ impl Group {
         buffer: &B,
     ) -> Result<Vec<Vec<B::Element>>> {
         let (call, own) = (self.call(Kind::AllGatherVaried), elements(&buffer.as_buffer_view()));
-        let lengths: Vec<usize> = self
-            .gather_words(call.clone(), [own.len() as u64])?
-            .iter()
-            .map(|&[len]| len as usize)
-            .collect();
+        let lengths = self.gather_words(call.clone(), [own.len() as u64])?;
+        let lengths: Vec<usize> = lengths.iter().map(|&[len]| len as usize).collect();
         let all = self.collect_varied(call, &own, &lengths, None)?;
         Ok(cut(&all, &lengths).map(<[_]>::to_vec).collect())
     }
@@ -85,19 +82,15 @@ impl Group {
         if self.rank() == root {
             input = elements(&source.as_buffer_view());
             if input.len() != call.len() * self.size() {
-                let message = format!(
-                    "scatter got {} elements for {} shares of {}",
-                    input.len(),
-                    self.size(),
-                    call.len()
-                );
+                let (got, ranks, each) = (input.len(), self.size(), call.len());
+                let message = format!("scatter got {got} elements for {ranks} shares of {each}");
                 return Err(self.refuse(&call, Error::invalid(message)));
             }
             packed.bytes().copy_from_slice(cast_slice(&input[blocks.one(root)]));
         }
         let request = Request::Scatter { blocks, root };
-        self.perform(&call, "direct", |turn| {
-            turn.exchange(&request, size_of::<B::Element>(), cast_slice(&input), packed.bytes())
+        self.perform(&call, "direct", |guard| {
+            guard.exchange(&request, size_of::<B::Element>(), cast_slice(&input), packed.bytes())
         })?;
         packed.write_back();
         Ok(())
@@ -110,24 +103,17 @@ impl Group {
         let view = buffer.as_buffer_view();
         let call = self.call(Kind::AllToAll).on(B::Element::DTYPE, view.shape());
         if !view.len().is_multiple_of(self.size()) {
-            let message = format!(
-                "all_to_all got {} elements, which {} ranks cannot share equally",
-                view.len(),
-                self.size()
-            );
+            let (got, ranks) = (view.len(), self.size());
+            let message =
+                format!("all_to_all got {got} elements, which {ranks} ranks cannot share equally");
             return Err(self.refuse(&call, Error::invalid(message)));
         }
         let (input, blocks) = (elements(&view), Blocks::even(0..view.len(), self.size()));
         let mut output = zeros(Some(input.len())).map_err(|error| self.refuse(&call, error))?;
         output[blocks.one(self.rank())].copy_from_slice(&input[blocks.one(self.rank())]);
-        let request = Request::AllToAll { blocks };
-        self.perform(&call, "direct", |turn| {
-            turn.exchange(
-                &request,
-                size_of::<B::Element>(),
-                cast_slice(&input),
-                cast_slice_mut(&mut output),
-            )
+        let (request, unit) = (Request::AllToAll { blocks }, size_of::<B::Element>());
+        self.perform(&call, "direct", |guard| {
+            guard.exchange(&request, unit, cast_slice(&input), cast_slice_mut(&mut output))
         })?;
         Ok(output)
     }
@@ -176,13 +162,13 @@ impl Group {
         if is_wanted {
             all[blocks.one(self.rank())].copy_from_slice(own);
         }
-        let algorithm = self.shared.channel.layout.all_gather(self.algorithm, size_of_val(&*all));
+        let algorithm = self.state.channel.layout.all_gather(self.algorithm, size_of_val(&*all));
         let (name, request) = match root {
             Some(root) => ("direct", Request::Gather { blocks, root }),
             None => (algorithm.name(), Request::AllGather { algorithm, blocks }),
         };
-        self.perform(call, name, |turn| {
-            turn.exchange(&request, size_of::<T>(), cast_slice(own), cast_slice_mut(&mut all))
+        self.perform(call, name, |guard| {
+            guard.exchange(&request, size_of::<T>(), cast_slice(own), cast_slice_mut(&mut all))
         })?;
         Ok(all)
     }

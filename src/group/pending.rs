@@ -25,11 +25,11 @@ pub struct Pending<T> {
 }
 
 struct Slot<T> {
-    state: Mutex<State<T>>,
+    state: Mutex<SlotState<T>>,
     filled: Condvar,
 }
 
-struct State<T> {
+struct SlotState<T> {
     outcome: Option<std::thread::Result<Result<T>>>,
     waker: Option<Waker>,
 }
@@ -41,7 +41,9 @@ impl<T> Slot<T> {
         let waker = state.waker.take();
         drop(state);
         self.filled.notify_all();
-        waker.into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 }
 
@@ -86,23 +88,17 @@ impl Group {
         calls: impl FnOnce(&Self) -> Result<T> + Send + 'static,
     ) -> Pending<T> {
         let slot = Arc::new(Slot {
-            state: Mutex::new(State { outcome: None, waker: None }),
+            state: Mutex::new(SlotState { outcome: None, waker: None }),
             filled: Condvar::new(),
         });
         let (group, filled) =
             (Self { started_at: Some(Location::caller()), ..self.clone() }, slot.clone());
         let task = move || filled.fill(catch_unwind(AssertUnwindSafe(move || calls(&group))));
-        if let Err(cause) = self.shared.queue.push(task) {
-            slot.fill(Ok(Err(self.refuse(
-                &self.call(Kind::Start),
-                Error::invalid(format!("cannot start a call: {cause}")),
-            ))));
+        if let Err(cause) = self.state.queue.push(task) {
+            let error = Error::invalid(format!("cannot start a call: {cause}"));
+            slot.fill(Ok(Err(self.refuse(&self.call(Kind::Start), error))));
         }
-        Pending {
-            slot,
-            recorder: self.shared.channel.epoch.job.recorder.clone(),
-            label: self.label.clone(),
-        }
+        Pending { slot, recorder: self.epoch_state().recorder().clone(), label: self.label.clone() }
     }
 }
 
@@ -125,7 +121,9 @@ impl<T> Pending<T> {
                 None => self.slot.filled.wait(&mut state),
             }
         };
-        started.into_iter().for_each(|started| self.recorder.record_blocked(&self.label, started));
+        if let Some(started) = started {
+            self.recorder.record_blocked(&self.label, started);
+        }
         outcome.unwrap_or_else(|panic| resume_unwind(panic))
     }
 }

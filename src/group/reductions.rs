@@ -1,8 +1,10 @@
 //! The calls that combine elements, and the barrier.
 
+use bytemuck::{cast_slice, cast_slice_mut};
+
 use super::Group;
 use super::call::{Call, Kind};
-use super::channel::Turn;
+use super::guard::CallGuard;
 use super::windows::{Pieces, Windows};
 use crate::buffer::{Packed, elements, zeros};
 use crate::collectives::algorithms::Request;
@@ -70,17 +72,15 @@ impl Group {
         if let Some([(name, _), _]) =
             tensors.array_windows().find(|[(a, _), (b, _)]| a.as_ref() == b.as_ref())
         {
-            return Err(self.refuse(
-                &call,
-                Error::invalid(format!(
-                    "two tensors are named {:?}; each needs its own name",
-                    name.as_ref()
-                )),
-            ));
+            let message =
+                format!("two tensors are named {:?}; each needs its own name", name.as_ref());
+            return Err(self.refuse(&call, Error::invalid(message)));
         }
         let mut pieces = Pieces::new(tensors.iter_mut().map(|(_, tensor)| tensor.bytes()));
         self.all_reduce_memory(&call, B::Element::DTYPE, op, &mut pieces, len)?;
-        tensors.into_iter().for_each(|(_, tensor)| tensor.write_back());
+        for (_, tensor) in tensors {
+            tensor.write_back();
+        }
         Ok(())
     }
 
@@ -89,7 +89,7 @@ impl Group {
     pub fn reduce<B: BufferMut + ?Sized>(&self, buffer: &mut B, op: Op, root: usize) -> Result<()> {
         let (mut packed, dtype) = (Packed::new(buffer.as_buffer_view_mut()), B::Element::DTYPE);
         let call = self.call(Kind::Reduce).on(dtype, packed.shape()).with_op(op).with_root(root);
-        let algorithm = self.shared.channel.layout.rooted(self.algorithm, call.bytes());
+        let algorithm = self.state.channel.layout.rooted(self.algorithm, call.bytes());
         let windows = Windows {
             dtype,
             reduction: Reduction::new(dtype, op),
@@ -97,8 +97,8 @@ impl Group {
             algorithm,
             keeps_result: root == self.rank(),
         };
-        self.perform(&call, algorithm.name(), |turn| {
-            windows.run(turn, packed.bytes(), |len| Request::Reduce { algorithm, len, root })
+        self.perform(&call, algorithm.name(), |guard| {
+            windows.run(guard, packed.bytes(), |len| Request::Reduce { algorithm, len, root })
         })?;
         packed.write_back();
         Ok(())
@@ -118,38 +118,28 @@ impl Group {
         let mut share = input[blocks.one(self.rank())].to_vec();
         let Reduction { wire, combine, convert, finish } = Reduction::new(dtype, op);
         let request = Request::ReduceScatter { blocks };
-        let run = |turn: &mut Turn, input: &[u8], share: &mut [u8]| {
-            turn.run(
-                &request,
-                wire.size(),
-                Data { input, buffer: share, base: 0, combine: Some(combine) },
-            )?;
+        let run = |guard: &mut CallGuard, input: &[u8], share: &mut [u8]| {
+            let data = Data { input, buffer: share, base: 0, combine: Some(combine) };
+            guard.run(&request, wire.size(), data)?;
             finish.inspect(|finish| finish(share, self.size()));
             Ok(())
         };
-        self.perform(&call, "direct", |turn| {
+        self.perform(&call, "direct", |guard| {
             let Some((widen, narrow)) = convert else {
-                return run(
-                    turn,
-                    bytemuck::cast_slice(&input),
-                    bytemuck::cast_slice_mut(&mut share),
-                );
+                return run(guard, cast_slice(&input), cast_slice_mut(&mut share));
             };
             let mut widened = |narrow: &[B::Element]| {
                 let bytes = narrow.len() * wire.size();
                 let mut wide = zeros::<i128>(Some(bytes.div_ceil(size_of::<i128>())))
-                    .map_err(|error| turn.abandon(error))?;
-                widen(
-                    &mut bytemuck::cast_slice_mut(&mut wide)[..bytes],
-                    bytemuck::cast_slice(narrow),
-                );
+                    .map_err(|error| guard.abandon(error))?;
+                widen(&mut cast_slice_mut(&mut wide)[..bytes], cast_slice(narrow));
                 Ok::<_, Error>((wide, bytes))
             };
             let ((wide_input, input_bytes), (mut wide_share, share_bytes)) =
                 (widened(&input)?, widened(&share)?);
-            let wide_share = &mut bytemuck::cast_slice_mut(&mut wide_share)[..share_bytes];
-            run(turn, &bytemuck::cast_slice(&wide_input)[..input_bytes], wide_share)?;
-            narrow(bytemuck::cast_slice_mut(&mut share), wide_share);
+            let wide_share = &mut cast_slice_mut(&mut wide_share)[..share_bytes];
+            run(guard, &cast_slice(&wide_input)[..input_bytes], wide_share)?;
+            narrow(cast_slice_mut(&mut share), wide_share);
             Ok(())
         })?;
         Ok(share)
@@ -167,22 +157,19 @@ impl Group {
             // A byte that depends on every rank lets every rank see a mismatch.
             return self.all_reduce_memory(call, DType::U8, Op::Max, &mut [0][..], 1);
         }
-        let (layout, reduction) = (&self.shared.channel.layout, Reduction::new(dtype, op));
+        let (layout, reduction) = (&self.state.channel.layout, Reduction::new(dtype, op));
         let bytes = len * reduction.wire.size();
         let algorithm = layout.all_reduce(self.algorithm, bytes);
         if algorithm == Algorithm::Servers && layout.servers == 0 {
             return Err(self.refuse(call, Error::invalid("the servers algorithm needs a job with servers; start `noderun serve`, and launch with --servers")));
         }
         let windows = Windows { dtype, reduction, len, algorithm, keeps_result: true };
-        self.perform(call, algorithm.name(), |turn| {
+        self.perform(call, algorithm.name(), |guard| {
             if algorithm == Algorithm::Servers {
-                super::server::brief(&self.shared.channel, turn, reduction.wire, op, len)?;
+                super::server::announce(guard, reduction.wire, op, len)?;
             }
-            windows.run(turn, memory, |len| Request::AllReduce {
-                algorithm,
-                len,
-                small: bytes <= SMALL_BYTES,
-            })
+            let small = bytes <= SMALL_BYTES;
+            windows.run(guard, memory, |len| Request::AllReduce { algorithm, len, small })
         })
     }
 }

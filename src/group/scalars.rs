@@ -36,14 +36,10 @@ impl Group {
     pub fn weighted_mean(&self, values: &[f64], weights: &[f64]) -> Result<f64> {
         let is_valid = values.len() == weights.len()
             && weights.iter().all(|weight| weight.is_finite() && *weight >= 0.0);
-        let products = values
-            .iter()
-            .zip(weights)
-            .filter(|(_, weight)| **weight > 0.0)
-            .map(|(value, weight)| value * weight);
-        match self
-            .totals(Kind::WeightedMean, is_valid.then(|| [products.sum(), weights.iter().sum()]))?
-        {
+        let counted = values.iter().zip(weights).filter(|(_, weight)| **weight > 0.0);
+        let products = counted.map(|(value, weight)| value * weight);
+        let own = is_valid.then(|| [products.sum(), weights.iter().sum()]);
+        match self.totals(Kind::WeightedMean, own)? {
             [_, 0.0] => Err(Error::invalid(
                 "the total weight is 0, so there is no mean; give at least one value a positive weight",
             )),
@@ -62,9 +58,8 @@ impl Group {
     fn totals(&self, kind: Kind, own: Option<[f64; 2]>) -> Result<[f64; 2]> {
         let [sum, weight] = own.unwrap_or([0.0, -1.0]).map(f64::to_bits);
         let mut totals = [0.0; 2];
-        for (rank, part) in
-            self.gather_words(self.call(kind), [sum, weight])?.into_iter().enumerate()
-        {
+        let parts = self.gather_words(self.call(kind), [sum, weight])?;
+        for (rank, part) in parts.into_iter().enumerate() {
             let [sum, weight] = part.map(f64::from_bits);
             if weight < 0.0 {
                 return Err(Error::invalid(format!(

@@ -4,67 +4,70 @@
 use std::collections::HashSet;
 use std::panic::Location;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use noderun_actors::worker::JoinGroup;
 use noderun_actors::{Roster, RpcError, System};
 use noderun_transport::codec;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Kind, header};
-use super::channel::{Channel, Turn};
+use super::channel::Channel;
+use super::guard::CallGuard;
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::DType;
 use crate::collectives::executor::{Data, Header};
 use crate::collectives::kernels::Reduction;
 use crate::collectives::schedule::Action;
-use crate::node::{Epoch, Job};
+use crate::job::{Epoch, Job};
 use crate::{Algorithm, Error, Op, Result};
 
 /// A request that gets no answer in this time is made again.
-const ENLIST_TIMEOUT: Duration = Duration::from_secs(5);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The call's header, number, length, wire type and operator, each encoded at a fixed size.
-type Briefing = (Header, [u8; 8], [u8; 8], DType, Op);
-const BRIEFING_BYTES: usize = size_of::<Header>() + 8 + 8 + 2;
-
-/// On rank 0, tells the servers of the call that `turn` is about to run.
-pub(super) fn brief(
-    channel: &Channel,
-    turn: &mut Turn,
+/// What a server must know of a call. Its numbers are little-endian bytes, so that the encoding has
+/// a fixed size.
+#[derive(Serialize, Deserialize)]
+struct CallDescriptor {
+    header: Header,
+    number: [u8; 8],
+    len: [u8; 8],
     wire: DType,
     op: Op,
-    len: usize,
-) -> Result<()> {
-    let (Some(call), 0) = (turn.header, channel.me) else { return Ok(()) };
-    if !std::mem::replace(&mut turn.state.has_enlisted_servers, true) {
-        enlist(channel);
+}
+const DESCRIPTOR_BYTES: usize = size_of::<Header>() + 8 + 8 + 2;
+
+/// On rank 0, tells the servers of the call that `guard` is about to run.
+pub(super) fn announce(guard: &mut CallGuard, wire: DType, op: Op, len: usize) -> Result<()> {
+    let channel = guard.channel;
+    let (Some(call), 0) = (guard.header, channel.me) else { return Ok(()) };
+    if !std::mem::replace(&mut guard.state.has_invited_servers, true) {
+        invite_servers(channel);
     }
-    let briefing: Briefing =
-        (call, turn.number.to_le_bytes(), (len as u64).to_le_bytes(), wire, op);
-    let briefing = codec::encode(&briefing)
-        .map_err(|cause| turn.abandon(Error::invalid(cause.to_string())))?;
+    let (number, len) = (guard.number.to_le_bytes(), (len as u64).to_le_bytes());
+    let descriptor = codec::encode(&CallDescriptor { header: call, number, len, wire, op })
+        .map_err(|cause| guard.abandon(Error::invalid(cause.to_string())))?;
     for server in channel.layout.ranks..channel.members.len() {
-        turn.header = Some(header(channel.id, 0, 0));
-        let send = Request::step(Action::SendInput, server, BRIEFING_BYTES);
-        turn.exchange(&send, 1, &briefing, &mut [])?;
+        guard.header = Some(header(channel.id, 0, 0));
+        let send = Request::step(Action::SendInput, server, DESCRIPTOR_BYTES);
+        guard.exchange(&send, 1, &descriptor, &mut [])?;
     }
-    turn.header = Some(call);
+    guard.header = Some(call);
     Ok(())
 }
 
 /// Asks every server to join `channel`, without waiting: one that does not come is noticed like any
 /// peer that does not.
-fn enlist(channel: &Channel) {
-    let rpc = channel.epoch.job.system.rpc();
+fn invite_servers(channel: &Channel) {
+    let rpc = channel.epoch.system().rpc();
     for server in channel.ids(channel.layout.ranks..channel.members.len()) {
         let request = JoinGroup { mesh: channel.id, members: channel.members.clone() };
         let asker = rpc.clone();
         rpc.spawn(async move {
             // A server that has only just started says no.
             while let Ok(false) | Err(RpcError::Silent(_)) =
-                asker.ask(server, request.clone(), ENLIST_TIMEOUT).await
+                asker.ask(server, request.clone(), JOIN_TIMEOUT).await
             {}
         });
     }
@@ -74,10 +77,10 @@ fn enlist(channel: &Channel) {
 pub fn serve(system: Arc<System>) {
     let job = Job::new(system.clone());
     // It is for the ranks to say when they stop for a newcomer. They then drop their links.
-    job.defers_newcomers.store(true, Ordering::Relaxed);
-    let enlisted = Mutex::new(HashSet::new());
+    job.defer_newcomers(true);
+    let joined = Mutex::new(HashSet::new());
     let start = move |request: JoinGroup| {
-        if !enlisted.lock().insert(request.mesh) {
+        if !joined.lock().insert(request.mesh) {
             return;
         }
         let worker = job.clone();
@@ -109,38 +112,42 @@ fn join_group(job: &Arc<Job>, JoinGroup { mesh, members }: JoinGroup) -> Result<
     Channel::new(&epoch, mesh.group, members, true, String::new())
 }
 
-/// Takes rank 0's next briefing, and does this server's part of that call.
+/// Takes rank 0's next descriptor, and does this server's part of that call.
 fn sum(channel: &Channel) -> Result<()> {
     let call = Call::new(Kind::AllReduce, Algorithm::Servers, Location::caller());
-    let mut turn = channel.begin(&call)?;
-    let mut briefing = [0; BRIEFING_BYTES];
-    turn.header = Some(header(channel.id, 0, 0));
-    turn.exchange(&Request::step(Action::Receive, 0, BRIEFING_BYTES), 1, &[], &mut briefing)?;
-    let (header, number, len, wire, op): Briefing = codec::decode(&briefing)
-        .map_err(|cause| turn.abandon(Error::invalid(format!("malformed briefing: {cause}"))))?;
+    let mut guard = CallGuard::begin(channel, &call)?;
+    let mut descriptor = [0; DESCRIPTOR_BYTES];
+    guard.header = Some(header(channel.id, 0, 0));
+    guard.exchange(
+        &Request::step(Action::Receive, 0, DESCRIPTOR_BYTES),
+        1,
+        &[],
+        &mut descriptor,
+    )?;
+    let CallDescriptor { header, number, len, wire, op } =
+        codec::decode(&descriptor).map_err(|cause| {
+            guard.abandon(Error::invalid(format!("malformed call descriptor: {cause}")))
+        })?;
     let (number, len) = (u64::from_le_bytes(number), u64::from_le_bytes(len) as usize);
-    turn.header = Some(header);
+    guard.header = Some(header);
     // The ranks also count their calls without servers, and a diagnosis compares the numbers.
-    while turn.number < number {
-        turn.number = channel.log.begin(&call);
+    while guard.number < number {
+        guard.number = channel.log.begin(&call);
     }
 
-    let (unit, combine) = (wire.size(), Some(Reduction::new(wire, terms_of(op)).combine));
+    // The ranks have widened a mean's terms, and will divide the sum themselves.
+    let op = if op == Op::Mean { Op::Sum } else { op };
+    let (unit, combine) = (wire.size(), Some(Reduction::new(wire, op).combine));
     let window = channel.layout.window_bytes(Algorithm::Servers) / unit;
     let share_bytes = len.min(window).div_ceil(channel.layout.servers) * unit;
-    let mut share = std::mem::take(&mut turn.state.staging);
+    let mut share = std::mem::take(&mut guard.state.staging);
     share.resize(share.len().max(share_bytes.div_ceil(size_of::<u128>())), 0);
     for start in (0..len).step_by(window) {
         let len = window.min(len - start);
         let request = Request::AllReduce { algorithm: Algorithm::Servers, len, small: false };
         let buffer: &mut [u8] = bytemuck::cast_slice_mut(&mut share);
-        turn.run(&request, unit, Data { input: &[], buffer, base: 0, combine })?;
+        guard.run(&request, unit, Data { input: &[], buffer, base: 0, combine })?;
     }
-    turn.state.staging = share;
+    guard.state.staging = share;
     Ok(())
-}
-
-/// The ranks have widened a mean's terms, and will divide the sum themselves.
-fn terms_of(op: Op) -> Op {
-    if op == Op::Mean { Op::Sum } else { op }
 }

@@ -78,10 +78,8 @@ impl Group {
     }
 
     fn agree_on_lengths(&self, call: &Call, own: Result<Vec<u8>>) -> Result<(Vec<u8>, Vec<usize>)> {
-        let lengths = self.gather_words(
-            call.clone(),
-            [own.as_ref().map_or(UNSENDABLE, |bytes| bytes.len() as u64)],
-        )?;
+        let len = own.as_ref().map_or(UNSENDABLE, |bytes| bytes.len() as u64);
+        let lengths = self.gather_words(call.clone(), [len])?;
         let own = own?;
         if let Some(rank) = lengths.iter().position(|&[len]| len > MAX_VALUE_BYTES as u64) {
             return Err(Error::invalid(format!(

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::channel::Turn;
+use super::guard::CallGuard;
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::DType;
 use crate::collectives::executor::{Data, Memory};
@@ -22,14 +22,15 @@ impl Windows {
     #[inline]
     pub fn run<M: Memory + ?Sized>(
         &self,
-        turn: &mut Turn,
+        guard: &mut CallGuard,
         memory: &mut M,
         request: impl Fn(usize) -> Request,
     ) -> Result<()> {
         let Reduction { wire, combine, convert, finish } = self.reduction;
-        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), turn.layout().ranks);
+        let layout = &guard.channel.layout;
+        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), layout.ranks);
         let is_direct = self.algorithm == Algorithm::Direct;
-        let window = turn.layout().window_bytes(self.algorithm) >> unit.trailing_zeros();
+        let window = layout.window_bytes(self.algorithm) >> unit.trailing_zeros();
         let window = if is_direct { window / ranks } else { window };
         let mut start = 0;
         loop {
@@ -38,13 +39,13 @@ impl Windows {
             if is_direct {
                 let blocks = Blocks::even(0..ranks * len, ranks);
                 let request = Request::AllGather { algorithm: Algorithm::Direct, blocks };
-                self.run_staged(turn, memory, own, request)?;
+                self.run_staged(guard, memory, own, request)?;
             } else if convert.is_some() || !self.keeps_result {
-                self.run_staged(turn, memory, own, request(len))?;
+                self.run_staged(guard, memory, own, request(len))?;
             } else {
                 let data =
                     Data { input: &[], buffer: memory, base: own.start, combine: Some(combine) };
-                turn.run(&request(len), unit, data)?;
+                guard.run(&request(len), unit, data)?;
                 finish.inspect(|finish| each_piece(memory, own, |_, piece| finish(piece, ranks)));
             }
             start += len;
@@ -58,7 +59,7 @@ impl Windows {
     /// rank then adds them up in rank order.
     fn run_staged<M: Memory + ?Sized>(
         &self,
-        turn: &mut Turn,
+        guard: &mut CallGuard,
         memory: &mut M,
         own: Range<usize>,
         request: Request,
@@ -66,26 +67,28 @@ impl Windows {
         let Reduction { wire, combine, convert, finish } = self.reduction;
         let copy: Kernel = |target, source| target.copy_from_slice(source);
         let (widen, narrow) = convert.unwrap_or((copy, copy));
-        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), turn.layout().ranks);
+        let (unit, own_unit, ranks) = (wire.size(), self.dtype.size(), guard.channel.layout.ranks);
         let wide = |at: usize, len: usize| at / own_unit * unit..(at + len) / own_unit * unit;
         let bytes = wide(0, own.len()).end;
         let (copies, mine) =
-            if self.algorithm == Algorithm::Direct { (ranks, turn.rank()) } else { (1, 0) };
+            if self.algorithm == Algorithm::Direct { (ranks, guard.channel.me) } else { (1, 0) };
 
-        let mut staging = std::mem::take(&mut turn.state.staging);
+        let mut staging = std::mem::take(&mut guard.state.staging);
         staging.resize(staging.len().max((copies * bytes).div_ceil(size_of::<u128>())), 0);
         let buffer = &mut bytemuck::cast_slice_mut(&mut staging)[..copies * bytes];
         each_piece(memory, own.clone(), |at, piece| {
             widen(&mut buffer[mine * bytes..][wide(at, piece.len())], piece)
         });
-        turn.run(&request, unit, Data { input: &[], buffer, base: 0, combine: Some(combine) })?;
+        guard.run(&request, unit, Data { input: &[], buffer, base: 0, combine: Some(combine) })?;
         if self.keeps_result {
             let (result, others) = buffer.split_at_mut(bytes);
-            others.chunks(bytes.max(1)).for_each(|other| combine(result, other));
+            for other in others.chunks(bytes.max(1)) {
+                combine(result, other);
+            }
             finish.inspect(|finish| finish(result, ranks));
             each_piece(memory, own, |at, piece| narrow(piece, &result[wide(at, piece.len())]));
         }
-        turn.state.staging = staging;
+        guard.state.staging = staging;
         Ok(())
     }
 }

@@ -1,8 +1,9 @@
 //! Joining a job without a launcher: by explicit settings, or as threads of one process.
 
-use std::fmt;
 use std::panic::resume_unwind;
+use std::thread::ScopedJoinHandle;
 use std::time::Duration;
+use std::{fmt, io};
 
 use noderun_actors::units::MAX_DURATION;
 use noderun_actors::{Config, Seat, Secret, Settings};
@@ -133,24 +134,20 @@ impl Builder {
             (1..world_size).map(|rank| Node::start(self.config(rank, world_size, secret.clone())));
         let systems = std::iter::once(Ok(first)).chain(others).collect::<Result<Vec<_>>>()?;
 
-        let outcomes: Vec<_> = std::thread::scope(|scope| {
+        let outcomes: Vec<Result<T>> = std::thread::scope(|scope| {
             let spawn = |(rank, system)| {
                 let thread = std::thread::Builder::new().name(format!("rank {rank}"));
                 thread.spawn_scoped(scope, || run(Node::join(system)?))
             };
             let threads: Vec<_> = systems.into_iter().enumerate().map(spawn).collect();
-            let unstarted = |cause| {
-                Ok(Err(Error::invalid(format!("cannot start a thread for a rank: {cause}"))))
+            let unstarted =
+                |cause| Error::invalid(format!("cannot start a thread for a rank: {cause}"));
+            // The scope waits for the other ranks before a panic leaves it.
+            let join = |thread: io::Result<ScopedJoinHandle<_>>| {
+                thread.map_err(unstarted)?.join().unwrap_or_else(|panic| resume_unwind(panic))
             };
-            threads
-                .into_iter()
-                .map(|thread| thread.map_or_else(unstarted, |thread| thread.join()))
-                .collect()
+            threads.into_iter().map(join).collect()
         });
-        let outcomes: Vec<Result<T>> = outcomes
-            .into_iter()
-            .collect::<Result<_, _>>()
-            .unwrap_or_else(|panic| resume_unwind(panic));
         let is_knock_on = |error: &&Error| {
             matches!(error, Error::Lost { .. } | Error::Aborted { .. } | Error::Regroup { .. })
         };

@@ -1,21 +1,18 @@
 //! A process's membership in a job.
 
 mod builder;
-mod epoch;
-mod job;
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use noderun_actors::{Config, Member, System, environment};
 use parking_lot::Mutex;
 
 pub use self::builder::{Builder, Transport, local};
-pub(crate) use self::epoch::Epoch;
-pub(crate) use self::job::Job;
 use crate::error::from_failure;
+use crate::group::Groups;
+use crate::job::{Epoch, Job};
 use crate::profile::{Profiler, Recording};
 use crate::{Error, Group, Result};
 
@@ -27,6 +24,7 @@ use crate::{Error, Group, Result};
 pub struct Node {
     job: Arc<Job>,
     rank: usize,
+    groups: Arc<Groups>,
     world: Mutex<Group>,
     profile: Recording,
     has_left: bool,
@@ -55,8 +53,9 @@ impl Node {
         let rank = roster.member(system.id()).and_then(Member::rank).unwrap_or_default();
         let profile = Recording::start(system.profiling())?;
         let job = Job::new(Arc::new(system));
-        let world = Group::world(&Epoch::of(&job, roster))?;
-        Ok(Self { job, rank, world: Mutex::new(world), profile, has_left: false })
+        let groups = Arc::default();
+        let world = Group::world(&Epoch::of(&job, roster), &groups)?;
+        Ok(Self { job, rank, groups, world: Mutex::new(world), profile, has_left: false })
     }
 
     /// This rank's number in the job. It never changes, unlike its number in a regrouped world.
@@ -93,7 +92,7 @@ impl Node {
             ));
         }
         let mut world = self.world.lock();
-        let next = Group::world(&Epoch::enter(&self.job, world.epoch() + 1)?)?;
+        let next = Group::world(&Epoch::enter(&self.job, world.epoch() + 1)?, &self.groups)?;
         world.epoch_state().superseder()();
         *world = next.clone();
         Ok(next)
@@ -103,8 +102,7 @@ impl Node {
     /// ranks have agreed, at a point of their choosing, that
     /// [newcomers are waiting](Self::newcomers_waiting), and have regrouped.
     pub fn defer_newcomers(&self, defer: bool) {
-        self.job.defers_newcomers.store(defer, Ordering::Relaxed);
-        self.job.alerts.raise();
+        self.job.defer_newcomers(defer);
     }
 
     /// Whether this rank knows of a later membership than its world's. Ranks hear of one at
@@ -119,11 +117,10 @@ impl Node {
     /// It returns the job's failure, if there is one, even if no call has reported it: a rank that
     /// only sent in its last call learns of a mismatch here.
     pub fn finish(mut self) -> Result<()> {
-        let groups = self.job.groups();
-        groups.iter().for_each(|group| group.drain());
-        let settled = groups.iter().try_for_each(|group| group.settle());
+        let groups = self.groups.drain();
+        let confirmed = groups.iter().try_for_each(|group| group.confirm_last_call());
         let left = self.leave();
-        match settled {
+        match confirmed {
             // This rank's part is done, whoever else comes or goes.
             Ok(()) | Err(Error::Regroup { .. }) => left,
             Err(error) => Err(error),
@@ -145,8 +142,7 @@ impl Node {
         let is_delivered =
             system.fabric().is_none_or(|fabric| fabric.deliver(deadline, || system.view().is_over));
         let failure = system.view().failure;
-        system.leave();
-        self.job.alerts.raise();
+        self.job.leave();
         match failure {
             Some(failure) => Err(from_failure(failure)),
             None if is_delivered => Ok(()),
@@ -163,17 +159,14 @@ impl Drop for Node {
     fn drop(&mut self) {
         if std::thread::panicking() && !self.has_left {
             let roster = self.system().roster();
+            let me = roster.as_ref().and_then(|roster| roster.member(self.system().id()));
             // A launcher reports the exit instead, with the panic's message.
-            if let Some(me) = roster
-                .as_ref()
-                .and_then(|roster| roster.member(self.system().id()))
-                .filter(|me| me.launcher().is_none())
-            {
+            if let Some(me) = me.filter(|me| me.launcher().is_none()) {
                 let how = noderun_actors::Loss::Other("panicked".into());
                 self.system().report(noderun_actors::membership::lost(me, how));
             }
         } else {
-            self.job.groups().iter().for_each(|group| group.drain());
+            self.groups.drain();
         }
         let _ = self.leave();
     }

@@ -10,22 +10,22 @@ use noderun_transport::{MeshId, NodeId};
 
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::{DType, Op};
-use crate::collectives::executor::{Data, Executor, Header, Progress};
+use crate::collectives::executor::{Data, Executor, Header, Progress, Reached};
+use crate::collectives::fast_path;
 use crate::collectives::kernels::Reduction;
 use crate::collectives::plan::Plan;
 use crate::collectives::schedule::Blocks;
 use crate::collectives::selection::Algorithm::{
     self, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
 };
-use crate::collectives::selection::Layout;
-use crate::collectives::sprint::{Reached, sprint};
+use crate::collectives::selection::GroupLayout;
 
 const MAX_DELAY: u64 = 3;
 const HEADER: Header = [7; 24];
 const UNIT: usize = size_of::<u64>();
 
 struct Job {
-    layout: Layout,
+    layout: GroupLayout,
     seed: u64,
 }
 
@@ -52,7 +52,7 @@ impl Job {
         }
         hosts.retain(|ranks| !ranks.is_empty());
         Self {
-            layout: Layout {
+            layout: GroupLayout {
                 ranks,
                 hosts,
                 servers: 1 + dice.below(3) as usize,
@@ -95,14 +95,15 @@ impl Job {
             let mut mesh = network.mesh(MeshId { epoch: 1, group: 0 }, ids.clone(), me);
             let (mut memory, mut executor) = (start(me), Executor::default());
             executor.begin(&plan, Some(HEADER));
-            // Every other job starts with a sprint, which finds what earlier members have sent.
+            // Every other job starts on the fast path, which finds what earlier members have sent.
             if self.seed.is_multiple_of(2) {
                 for _ in 0..MAX_DELAY {
                     network.tick();
                 }
-                let sprinted = sprint(&plan, Some(&HEADER), &mut data(&mut memory), &mut mesh, 0);
+                let reached =
+                    fast_path::run(&plan, Some(&HEADER), &mut data(&mut memory), &mut mesh, 0);
                 let end = Reached { whole_steps: plan.steps.len(), bytes: 0 };
-                executor.skip(&plan, sprinted.unwrap().unwrap_or(end));
+                executor.skip(&plan, reached.unwrap().unwrap_or(end));
             }
             (plan, executor, mesh, memory)
         };

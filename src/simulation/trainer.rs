@@ -15,7 +15,7 @@ use crate::collectives::algorithms::Request;
 use crate::collectives::executor::{Data, Executor, Progress};
 use crate::collectives::plan::Plan;
 use crate::collectives::schedule::Blocks;
-use crate::collectives::selection::Layout;
+use crate::collectives::selection::GroupLayout;
 use crate::group::call::{header, mix};
 
 /// The round, the run that it belongs to, and its result. A job that loses all of its ranks at
@@ -59,7 +59,7 @@ impl Trainer {
             };
             let plan = Plan::new(
                 &request.schedule(
-                    &Layout { ranks, hosts: Vec::new(), servers: 0, servers_win: false },
+                    &GroupLayout { ranks, hosts: Vec::new(), servers: 0, servers_win: false },
                     me,
                 ),
                 size_of::<u64>(),

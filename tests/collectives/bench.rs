@@ -65,7 +65,9 @@ fn every_algorithm_is_right_over_every_network_link_on_unequal_hosts() {
                 hosts.launcher(host, &format!("--nproc-per-node {ranks} {job}")).spawn()
             });
             assert_right(first.wait(), 2);
-            rest.into_iter().for_each(|launcher| drop(launcher.wait().succeeds()));
+            for launcher in rest {
+                launcher.wait().succeeds();
+            }
         }
     }
 }

@@ -48,7 +48,9 @@ fn buffers_past_two_and_four_gibibytes_arrive_whole() {
         let mut bytes = vec![0u8; (1 << 32) + 1];
         for len in [(1 << 31) + 1, (1 << 32) + 1] {
             let bytes = &mut bytes[..len];
-            bytes.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&own[..chunk.len()]));
+            for chunk in bytes.chunks_mut(PERIOD) {
+                chunk.copy_from_slice(&own[..chunk.len()]);
+            }
             node.world().all_reduce(bytes, Op::Sum)?;
             assert!(bytes.chunks(PERIOD).all(|chunk| *chunk == sum[..chunk.len()]));
         }

@@ -13,7 +13,9 @@ fn coordination_passes_from_rank_to_rank() {
     let mut ranks = job.start_ranks(4);
     for members in ["[1, 2, 3]", "[2, 3]"] {
         drop(ranks.remove(0));
-        ranks.iter().for_each(|rank| rank.await_stdout(&format!("works in {members}")));
+        for rank in ranks.iter() {
+            rank.await_stdout(&format!("works in {members}"));
+        }
     }
     job.release();
     all_succeed(ranks);
@@ -33,7 +35,9 @@ fn a_majority_goes_on_without_the_first_launcher() {
 fn a_minority_stops_and_says_why() {
     let job = Job::of(train).watchful().elastic(1);
     let mut ranks = job.start_ranks(3);
-    ranks[..2].iter().for_each(|rank| rank.signal(SIGKILL));
+    for rank in &ranks[..2] {
+        rank.signal(SIGKILL);
+    }
     let stdout = all_fail(ranks.pop());
     assert_has(&shared_error(&stdout, &[2]), &["Lost", "without a majority"]);
     assert!(!stdout.contains("works in [2]"), "{stdout}");

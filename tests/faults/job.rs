@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use noderun::{Error, Group, Node, Op, Result};
 use tempfile::TempDir;
 
-use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun};
+use crate::support::{Cmd, Host, Hosts, Running, SECRET, free_port, noderun, this_test};
 
 /// Set for ranks alone: the folder in which their test leaves word for them.
 const FOLDER: &str = "FAULTS_FOLDER";
@@ -42,12 +42,13 @@ impl Job {
             }
             std::process::exit(outcome.is_err().into());
         }
-        let test = std::thread::current().name().unwrap().to_owned();
-        let words = [&test, "--exact", "--include-ignored", "--nocapture", "--quiet"];
-        let mut program = vec![std::env::current_exe().unwrap().into()];
-        program.extend(words.map(OsString::from));
         let variables = vec![("NODERUN_SECRET", SECRET.into()), ("NODERUN_BIND", "none".into())];
-        Self { program, folder: tempfile::tempdir().unwrap(), variables, port: free_port() }
+        Self {
+            program: this_test(),
+            folder: tempfile::tempdir().unwrap(),
+            variables,
+            port: free_port(),
+        }
     }
 
     pub fn with(mut self, variable: &'static str, value: impl ToString) -> Self {
@@ -96,7 +97,7 @@ impl Job {
 
     /// A rank with no launcher, as torchrun would start it.
     pub fn rank(&self, rank: usize, world_size: usize) -> Cmd {
-        self.prepare(Cmd::new(&self.program[0]).args(&self.program[1..]))
+        self.prepare(Cmd::of(self.program.clone()))
             .env("RANK", rank.to_string())
             .env("WORLD_SIZE", world_size.to_string())
             .env("MASTER_ADDR", "127.0.0.1")
@@ -131,7 +132,9 @@ impl Job {
 /// Starts all, and waits until each has a rank that works.
 pub fn working(commands: impl IntoIterator<Item = Cmd>) -> Vec<Running> {
     let all: Vec<Running> = commands.into_iter().map(Cmd::spawn).collect();
-    all.iter().for_each(|running| running.await_stdout("works in"));
+    for running in all.iter() {
+        running.await_stdout("works in");
+    }
     all
 }
 

@@ -14,7 +14,9 @@ fn the_coordinator_may_start_last() {
     let job = Job::of(train);
     job.release();
     let mut ranks = vec![job.rank(2, 3).spawn(), job.rank(1, 3).spawn()];
-    ranks.iter().for_each(|rank| await_status(rank, "the rendezvous does not answer"));
+    for rank in ranks.iter() {
+        await_status(rank, "the rendezvous does not answer");
+    }
     ranks.push(job.rank(0, 3).spawn());
     assert_eq!(all_succeed(ranks).matches("works in [0, 1, 2]").count(), 3);
 }

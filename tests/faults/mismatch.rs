@@ -63,9 +63,12 @@ fn another_shape() {
 
 #[test]
 fn another_element_type() {
-    assert_named("element type", ["passed f32", "rank 2 passed i32"], |world, odd| match odd {
-        true => world.all_reduce(&mut [0i32; 8], Op::Sum),
-        false => world.all_reduce(&mut [0f32; 8], Op::Sum),
+    assert_named("element type", ["passed f32", "rank 2 passed i32"], |world, odd| {
+        if odd {
+            world.all_reduce(&mut [0i32; 8], Op::Sum)
+        } else {
+            world.all_reduce(&mut [0f32; 8], Op::Sum)
+        }
     });
 }
 

@@ -80,9 +80,13 @@ fn a_frozen_coordinator_is_dropped_and_told_so_when_it_wakes() {
 fn a_job_that_is_frozen_as_a_whole_loses_nobody() {
     let job = Job::of(train).watchful();
     let ranks = job.start_ranks(3);
-    ranks.iter().for_each(|rank| rank.signal(SIGSTOP));
+    for rank in ranks.iter() {
+        rank.signal(SIGSTOP);
+    }
     std::thread::sleep(Duration::from_secs(3));
-    ranks.iter().for_each(|rank| rank.signal(SIGCONT));
+    for rank in ranks.iter() {
+        rank.signal(SIGCONT);
+    }
     std::thread::sleep(Duration::from_secs(1));
     job.release();
     all_succeed(ranks);

@@ -55,9 +55,10 @@ fn a_loss() {
     ];
     for (case, has_launchers, fault) in faults {
         let hosts = Hosts::up(4);
-        let members = match has_launchers {
-            true => job.start_on(&hosts, ""),
-            false => working((0..4).map(|rank| job.rank_on(&hosts[rank], rank, 4))),
+        let members = if has_launchers {
+            job.start_on(&hosts, "")
+        } else {
+            working((0..4).map(|rank| job.rank_on(&hosts[rank], rank, 4)))
         };
         std::thread::sleep(std::time::Duration::from_millis(500));
         let start = now();

@@ -100,7 +100,9 @@ fn survivors_of(steps: [usize; 5], expected: &State) -> usize {
         assert_eq!(&Tensors::of(&toy)?, expected.model(), "{steps:?}");
         Ok(state)
     });
-    states.iter().for_each(|state| assert_eq!(result(state), result(expected), "{steps:?}"));
+    for state in states.iter() {
+        assert_eq!(result(state), result(expected), "{steps:?}");
+    }
     let mut reports = reports.into_inner().unwrap();
     reports.dedup();
     assert!(
@@ -182,5 +184,7 @@ fn a_restarted_rank_is_handed_the_state_between_rounds() {
     let rounds = states[1].rounds();
     assert!(rounds[rounds.len() - 1].epoch > rounds[0].epoch);
     let expected = result(&run(1, |_| mortal(rounds.len())));
-    states.iter().for_each(|state| assert_eq!(result(state), expected));
+    for state in states.iter() {
+        assert_eq!(result(state), expected);
+    }
 }

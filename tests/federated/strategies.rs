@@ -58,7 +58,9 @@ fn the_proximal_term_holds_a_client_near_the_shared_model() {
             Rounds::new(Clients::simulated(1)).rounds(1).strategy(FedProx::default().mu(2.0));
         rounds.run(node, &mut model, |w, task| {
             let shared = task.shared.values::<f64>("weights")?[0];
-            (0..100).for_each(|_| w[0] -= 0.25 * (w[0] - 9.0 + task.proximal_mu * (w[0] - shared)));
+            for _ in 0..100 {
+                w[0] -= 0.25 * (w[0] - 9.0 + task.proximal_mu * (w[0] - shared));
+            }
             Ok(Metrics::new(1))
         })?;
         Ok(model)
@@ -84,7 +86,9 @@ fn a_median_larger_than_its_window_is_right_everywhere() {
         let mut model = vec![0.0_f32; length];
         let rounds = Rounds::new(Clients::simulated(5)).rounds(1).strategy(Median);
         rounds.run(node, &mut model, |model, task| {
-            model.iter_mut().enumerate().for_each(|(i, x)| *x = (i + (i + task.client) % 5) as f32);
+            for (i, x) in model.iter_mut().enumerate() {
+                *x = (i + (i + task.client) % 5) as f32;
+            }
             Ok(Metrics::new(1))
         })?;
         Ok(model)

@@ -66,9 +66,15 @@ pub fn train(toy: &mut Toy, task: &Task) -> Result<Metrics, BoxError> {
     let mut noise = noise(task.seed);
     let scale = [1e-3, 1.0, 1e3][task.client % 3];
     toy.dense.map_inplace(|value| *value = 0.9 * *value + (scale * noise()) as f32);
-    toy.precise.iter_mut().for_each(|value| *value = 0.9 * *value + scale * noise());
-    toy.coarse.iter_mut().for_each(|value| *value += bf16::from_f64(noise()));
-    toy.variance.iter_mut().for_each(|value| *value = 0.5 * *value + noise().abs() as f32);
+    for value in &mut toy.precise {
+        *value = 0.9 * *value + scale * noise();
+    }
+    for value in &mut toy.coarse {
+        *value += bf16::from_f64(noise());
+    }
+    for value in &mut toy.variance {
+        *value = 0.5 * *value + noise().abs() as f32;
+    }
     toy.batches += task.client as i64;
     Ok(Metrics::new(10 + 7 * task.client).mean("loss", scale * noise()))
 }
@@ -104,7 +110,9 @@ where
 {
     let mut values = patient().local(ranks, |node| job(&node)).unwrap();
     let last = values.pop().unwrap();
-    values.iter().for_each(|value| assert_eq!(value, &last));
+    for value in values.iter() {
+        assert_eq!(value, &last);
+    }
     last
 }
 

@@ -11,7 +11,9 @@ fn error_after(rounds: usize, wire: Wire, ranks: usize, length: usize) -> f64 {
         let mut model = vec![0.0; length];
         let run = Rounds::new(Clients::simulated(3)).rounds(rounds).wire(wire);
         run.run(node, &mut model, |model, task| {
-            model.iter_mut().zip(push(task.client)).for_each(|(value, push)| *value += push);
+            for (value, push) in model.iter_mut().zip(push(task.client)) {
+                *value += push;
+            }
             Ok(Metrics::new(5))
         })?;
         Ok(model)

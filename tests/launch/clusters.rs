@@ -2,15 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::support::{Cmd, Hosts, NODERUN, Running, SECRET, peer};
+use crate::support::{Cmd, Hosts, NODERUN, Running, SECRET, peer, test_program};
 use crate::{SHORT_FEDAVG, assert_trained, remote_shell};
 
-/// This test program, which acts as a user's program when it is given [`AS_A_RANK`].
-fn embedder() -> PathBuf {
-    std::env::current_exe().unwrap()
-}
-
-const AS_A_RANK: [&str; 3] = ["--exact", "clusters::a_program_finds_its_job", "--nocapture"];
+/// The test that acts as a user's program.
+const EMBEDDER: &str = "clusters::a_program_finds_its_job";
 
 /// Run by the test runner, it is a world of one. The tests below run it under their launchers.
 #[test]
@@ -27,7 +23,7 @@ fn a_program_finds_its_job() -> noderun::Result<()> {
 #[track_caller]
 fn assert_both_run(launcher: Cmd, count: usize) {
     assert_trained(launcher.clone().arg(NODERUN).args(SHORT_FEDAVG.split(' ')).run(), count);
-    let outcome = launcher.arg(embedder()).args(AS_A_RANK).run().succeeds();
+    let outcome = launcher.args(test_program(EMBEDDER)).run().succeeds();
     (0..count)
         .fold(outcome, |outcome, rank| outcome.stdout_has(&format!("joined {rank} of {count}")));
 }
@@ -63,7 +59,7 @@ fn under_mpirun_two_hosts_need_a_rendezvous_and_say_so() {
         (mpich, "-genv NODERUN_RENDEZVOUS", format!("-genv NODERUN_RENDEZVOUS {rendezvous}")),
     ] {
         let mpirun = mpirun.on(&hosts[0]);
-        mpirun.clone().arg(embedder()).args(AS_A_RANK).run().fails().stderr_has(advice);
+        mpirun.clone().args(test_program(EMBEDDER)).run().fails().stderr_has(advice);
         assert_both_run(mpirun.args(told.split(' ')), 3);
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, raise};
 use noderun::{Error, Node};
 
-use crate::support::{Hosts, Running, SECRET, free_port, noderun};
+use crate::support::{Hosts, Running, SECRET, free_port, noderun, this_test};
 use crate::{SHORT_FEDAVG, STUBBORN_TREE, assert_trained, on_loopback};
 
 /// The launchers of a job on loopback, in order of node rank. They start in the opposite one.
@@ -139,8 +139,7 @@ fn a_frozen_rank_is_replaced_or_else_not_waited_for() -> noderun::Result<()> {
     }
     let jobs = [(0, "2"), (1, "3")].map(|(restarts, size_at_the_end)| {
         noderun(&format!("-n 3 --min-world-size 2 --max-restarts {restarts}"))
-            .arg(std::env::current_exe().unwrap())
-            .args(["--exact", "hosts::a_frozen_rank_is_replaced_or_else_not_waited_for"])
+            .args(this_test())
             .env("SIZE_AT_THE_END", size_at_the_end)
             .spawn()
     });

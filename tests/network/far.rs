@@ -109,7 +109,9 @@ impl Sites {
 
     /// Makes every router forget its mappings, so that each flow gets a new source port.
     pub fn forget_mappings(&self) {
-        self.routers().iter().for_each(|router| drop(router.sh("conntrack -F")));
+        for router in self.routers().iter() {
+            router.sh("conntrack -F");
+        }
     }
 
     /// Lets no packet through any router until the result is dropped.
@@ -118,13 +120,17 @@ impl Sites {
         struct Blackout<'a>(&'a [Host]);
         impl Drop for Blackout<'_> {
             fn drop(&mut self) {
-                self.0.iter().for_each(|router| router.nft("delete table ip blackout"));
+                for router in self.0.iter() {
+                    router.nft("delete table ip blackout");
+                }
             }
         }
         let rules = "table ip blackout {
                        chain arrivals { type filter hook prerouting priority raw; policy drop; }
                      }";
-        self.routers().iter().for_each(|router| router.nft(rules));
+        for router in self.routers().iter() {
+            router.nft(rules);
+        }
         Blackout(self.routers())
     }
 }

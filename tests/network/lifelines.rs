@@ -17,7 +17,9 @@ fn a_killed_host_is_noticed_with_no_timeout_whichever_end_dialled() {
         let hosts = Hosts::up(3);
         let launch = |host| hosts.launcher(host, "--heartbeat-timeout 1h").args(&program).spawn();
         let mut launchers = Vec::from([0, 1, 2].map(launch));
-        launchers.iter().for_each(|launcher| launcher.await_stdout("summed"));
+        for launcher in &launchers {
+            launcher.await_stdout("summed");
+        }
         hosts[victim].kill_all();
         launchers.remove(victim);
         for launcher in launchers {

@@ -57,13 +57,17 @@ fn collectives_status_and_the_profile_need_only_one_public_port() {
     let hub = member(sites.hub(), "serve both").spawn();
     let launchers = sites.launchers("--servers 1 --profile --run-dir run");
     let launchers: Vec<_> = launchers.map(|launcher| launcher.args(&program).spawn()).collect();
-    launchers.iter().for_each(|launcher| launcher.await_stdout("idle"));
+    for launcher in &launchers {
+        launcher.await_stdout("idle");
+    }
 
     sleep(silence());
     let links = links(&sites.silos[2]);
     assert!(links.len() == 6 && links.iter().all(|it| it["kind"] == "quic-relayed"), "{links:?}");
     sites.forget_mappings();
-    launchers.iter().for_each(|launcher| tell(launcher, "go"));
+    for launcher in &launchers {
+        tell(launcher, "go");
+    }
 
     let ends = all_succeed(launchers, hub);
     assert!(ends.iter().any(|end| end.stderr.contains("relays their traffic")), "{}", ends[1]);
@@ -170,10 +174,14 @@ fn whichever_end_can_dial_dials() {
     );
     let launch = |host| hosts.launcher(host, "").args(&program).spawn();
     let launchers = [0, 1].map(launch);
-    launchers.iter().for_each(|launcher| launcher.await_stdout("summed"));
+    for launcher in &launchers {
+        launcher.await_stdout("summed");
+    }
     let links = links(&hosts[1]);
     assert!(links.len() == 2 && links.iter().all(|link| link["kind"] == "quic"), "{links:?}");
-    launchers.iter().for_each(|launcher| tell(launcher, "go"));
+    for launcher in &launchers {
+        tell(launcher, "go");
+    }
     for launcher in launchers {
         launcher.wait().succeeds();
     }
@@ -194,7 +202,9 @@ fn a_link_that_opens_while_the_relay_is_out_of_reach_waits_for_it() {
     let block = |table: &str, unless: &str| {
         let rule = format!("oif eth0 udp sport 30000 {unless} counter drop");
         let chain = format!("chain out {{ type filter hook output priority 0; {rule}; }}");
-        hosts[1..].iter().for_each(|host| host.nft(&format!("table ip {table} {{\n{chain}\n}}")));
+        for host in &hosts[1..] {
+            host.nft(&format!("table ip {table} {{\n{chain}\n}}"));
+        }
     };
     block("apart", "udp dport != 29400");
     block("outage", "udp dport 29400");
@@ -207,7 +217,9 @@ fn a_link_that_opens_while_the_relay_is_out_of_reach_waits_for_it() {
     let has_tried = || !hosts[2].sh("nft list table ip outage").contains("packets 0 ");
     launchers[1].until("a dial to the relay", || has_tried().then_some(()));
     sleep(silence().max(Duration::from_secs(16)));
-    hosts[1..].iter().for_each(|host| host.nft("delete table ip outage"));
+    for host in &hosts[1..] {
+        host.nft("delete table ip outage");
+    }
     all_succeed(launchers, hub);
 }
 

@@ -58,7 +58,9 @@ fn a_hundred_jobs_killed_at_any_moment_leave_nothing() {
     };
     let kill_all = || {
         let left = host.processes();
-        left.iter().for_each(|&pid| signal(pid, Signal::SIGKILL));
+        for &pid in left.iter() {
+            signal(pid, Signal::SIGKILL);
+        }
         left.is_empty().then_some(())
     };
     for round in 0..100 {

@@ -40,7 +40,9 @@ fn drop_arrivals(host: &Host, which: &str) {
 #[ignore = "needs root"]
 fn blocked_udp_is_suggested_as_a_cause_on_both_hosts() {
     let hosts = Hosts::up(2);
-    hosts.iter().for_each(|host| drop_arrivals(host, "meta l4proto udp"));
+    for host in hosts.iter() {
+        drop_arrivals(host, "meta l4proto udp");
+    }
     let launchers = [0, 1].map(|host| hosts.launcher(host, "--timeout 2s bench").spawn());
     for launcher in launchers {
         launcher.wait().exits(1).stderr_has("gave up after 2 s").stderr_has("blocks UDP");
@@ -94,7 +96,9 @@ fn hosts_without_offloads() -> Hosts {
 #[ignore = "needs root"]
 fn packets_stay_small_where_large_ones_vanish_from_the_start() {
     let (program, hosts) = (summing(), hosts_without_offloads());
-    hosts.iter().for_each(drop_large_packets);
+    for host in hosts.iter() {
+        drop_large_packets(host);
+    }
     let launchers = [0, 1].map(|host| hosts.launcher(host, "").args(&program).spawn());
     await_packets(&hosts, &launchers[0], |bytes| bytes <= SMALL_PAYLOAD);
     stop(launchers);
@@ -106,7 +110,9 @@ fn packets_shrink_when_large_ones_start_to_vanish() {
     let (program, hosts) = (summing(), hosts_without_offloads());
     let launchers = [0, 1].map(|host| hosts.launcher(host, "").args(&program).spawn());
     await_packets(&hosts, &launchers[0], |bytes| bytes > 1400);
-    hosts.iter().for_each(drop_large_packets);
+    for host in hosts.iter() {
+        drop_large_packets(host);
+    }
     await_packets(&hosts, &launchers[0], |bytes| bytes <= SMALL_PAYLOAD);
     stop(launchers);
 }
@@ -117,6 +123,8 @@ fn plain_loss_does_not_keep_packets_small() {
     let program = summing();
     let hosts = Hosts::with_link(2, Link { rate: Some("50mbit"), loss_percent: 3.0 });
     let launchers = [0, 1].map(|host| hosts.launcher(host, "").args(&program).spawn());
-    (0..3).for_each(|_| await_packets(&hosts, &launchers[0], |bytes| bytes > 1400));
+    for _ in 0..3 {
+        await_packets(&hosts, &launchers[0], |bytes| bytes > 1400);
+    }
     stop(launchers);
 }

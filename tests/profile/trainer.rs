@@ -11,22 +11,22 @@ use nix::sys::signal::{Signal, kill, raise};
 use nix::unistd::Pid;
 use noderun::{Node, Op};
 
-use crate::support::{Cmd, DEADLINE, eventually};
+use crate::support::{Cmd, DEADLINE, eventually, test_program};
 
 pub const STEPS: u64 = 24;
 pub const HALFWAY: u64 = STEPS / 2;
 
 /// Appends the trainer to a launcher's command.
 pub fn launch(launcher: Cmd) -> Cmd {
-    launcher.arg("--").arg(std::env::current_exe().unwrap()).args(SELECTION)
+    launcher.arg("--").args(test_program(TRAINER))
 }
 
 /// The trainer alone.
 pub fn command() -> Cmd {
-    Cmd::new(std::env::current_exe().unwrap()).args(SELECTION)
+    Cmd::of(test_program(TRAINER))
 }
 
-const SELECTION: [&str; 4] = ["--exact", "trainer::trains", "--nocapture", "--quiet"];
+const TRAINER: &str = "trainer::trains";
 
 fn option<T: FromStr<Err: Debug>>(name: &str) -> Option<T> {
     std::env::var(name).ok().map(|value| value.parse().unwrap())

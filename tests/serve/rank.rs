@@ -7,7 +7,7 @@ use std::ffi::OsString;
 
 use noderun::{Group, Node, Op, Result};
 
-use crate::support::{DEADLINE, Running, eventually};
+use crate::support::{DEADLINE, Running, eventually, this_test};
 
 /// The words that start the calling test again, as a rank that runs `body`. Call it first.
 pub fn program(body: impl FnOnce(&Node) -> Result<()>) -> Vec<OsString> {
@@ -15,9 +15,7 @@ pub fn program(body: impl FnOnce(&Node) -> Result<()>) -> Vec<OsString> {
         let outcome = Node::from_env().and_then(|node| body(&node).and_then(|()| node.finish()));
         std::process::exit(outcome.map_err(|error| eprintln!("{error}")).map_or(1, |()| 0));
     }
-    let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
-    let options = ["--exact", &test, "--include-ignored", "--nocapture"].map(OsString::from);
-    [std::env::current_exe().unwrap().into()].into_iter().chain(options).collect()
+    this_test()
 }
 
 /// Leaves a word for the ranks of `launcher`.

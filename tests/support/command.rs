@@ -27,7 +27,11 @@ pub struct Cmd {
 
 impl Cmd {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        let words = vec![program.as_ref().into()];
+        Self::of(vec![program.as_ref().into()])
+    }
+
+    /// A program, followed by its arguments.
+    pub fn of(words: Vec<OsString>) -> Self {
         Self { words, variables: Vec::new(), dir: None, stdin: Vec::new(), deadline: DEADLINE }
     }
 

@@ -121,7 +121,9 @@ impl Host {
     pub fn kill_all(&self) {
         let processes = self.processes();
         for step in [SIGSTOP, SIGKILL] {
-            processes.iter().for_each(|&pid| signal(pid, step));
+            for &pid in &processes {
+                signal(pid, step);
+            }
         }
     }
 

@@ -10,6 +10,7 @@ mod ports;
 mod processes;
 mod seccomp;
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -31,6 +32,18 @@ pub const DEADLINE: Duration = Duration::from_secs(60);
 /// `noderun` with these arguments, which are split at white space. Add others with [`Cmd::arg`].
 pub fn noderun(args: &str) -> Cmd {
     Cmd::new(NODERUN).args(args.split_whitespace())
+}
+
+/// The words that run the test `name` of this test binary alone, as the program of a rank.
+pub fn test_program(name: &str) -> Vec<OsString> {
+    let options = [name, "--exact", "--include-ignored", "--nocapture", "--quiet"];
+    let binary = std::env::current_exe().unwrap().into();
+    [binary].into_iter().chain(options.map(OsString::from)).collect()
+}
+
+/// [`test_program`] for the calling test, whose thread has its name.
+pub fn this_test() -> Vec<OsString> {
+    test_program(std::thread::current().name().unwrap())
 }
 
 /// A file or folder under `$NODERUN_TEST_FILES`, which the repository does not hold.

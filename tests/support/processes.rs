@@ -29,7 +29,9 @@ pub(super) fn kill_marked(mark: &str) {
         let found = marked(mark);
         // All are stopped first, so that none sees another die and begins to say goodbye.
         for step in [Signal::SIGSTOP, Signal::SIGKILL] {
-            found.iter().rev().for_each(|&pid| signal(pid, step));
+            for &pid in found.iter().rev() {
+                signal(pid, step);
+            }
         }
         dying.retain(|&pid| is_alive(pid) || threads(pid) > 1);
         dying.extend(found);

@@ -8,7 +8,7 @@ use noderun::placement::{self, DeviceKind, Pinning};
 use noderun_actors::topology::{CpuSet, Survey, own_cpus};
 
 use crate::fakes::{Driver, TwoSockets};
-use crate::support::{Cmd, NODERUN, forbidding, peer};
+use crate::support::{Cmd, NODERUN, forbidding, peer, this_test};
 use crate::{skip, two_cpus};
 
 const PROBE: &str = "NODERUN_TEST_PROBE";
@@ -20,11 +20,9 @@ fn rank_program() -> Option<impl Fn(&[(&str, &str)]) -> Cmd + Sync> {
         probe();
         return None;
     }
-    let test = std::thread::current().name().unwrap().to_owned();
+    let program = Cmd::of(this_test()).env(PROBE, "1");
     Some(move |variables: &[(&str, &str)]| {
-        let arguments = [&test, "--exact", "--include-ignored", "--nocapture"];
-        let program = Cmd::new(std::env::current_exe().unwrap()).args(arguments).env(PROBE, "1");
-        variables.iter().fold(program, |program, (name, value)| program.env(name, value))
+        variables.iter().fold(program.clone(), |program, (name, value)| program.env(name, value))
     })
 }
 

@@ -7,6 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use noderun_actors::environment::is_host_name;
+use noderun_actors::files::{Fallback, decode_text};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const FORMS: &str = "write HOST, HOST:4 or HOST slots=4";
@@ -37,25 +38,13 @@ pub fn read_file(path: &Path) -> Result<Vec<HostEntry>> {
 }
 
 fn parse_file(bytes: &[u8]) -> Result<Vec<HostEntry>> {
-    let text = decode(bytes).replace("\r\n", "\n");
+    let text = decode_text(bytes.into(), Fallback::Utf16);
+    // Files that were joined have byte order marks in the middle.
+    let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
     let entries = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or("").trim());
     merge(entries.zip(1..).filter(|(entry, _)| !entry.is_empty()).map(|(entry, number)| {
         HostEntry::parse(entry).with_context(|| format!("line {number}, {entry:.80?}"))
     }))
-}
-
-/// Text as editors save it: UTF-8 or, from Windows, UTF-16, with or without a byte order mark.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let units: Vec<_> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
-    text.replace('\u{feff}', "")
 }
 
 /// Adds up the slots of a host that is named again: batch systems write a line per slot.

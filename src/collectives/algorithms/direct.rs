@@ -15,7 +15,9 @@ pub(crate) fn all_gather(team: &mut Team, blocks: &Blocks) {
 
 pub(crate) fn gather(team: &mut Team, blocks: &Blocks, root: usize) {
     if team.me == root {
-        team.others().for_each(|peer| team.push(Receive, peer, blocks.one(peer)));
+        for peer in team.others() {
+            team.push(Receive, peer, blocks.one(peer));
+        }
     } else {
         team.push(SendInput, root, 0..blocks.one(team.me).len());
     }
@@ -23,7 +25,9 @@ pub(crate) fn gather(team: &mut Team, blocks: &Blocks, root: usize) {
 
 pub(crate) fn scatter(team: &mut Team, blocks: &Blocks, root: usize) {
     if team.me == root {
-        team.others().for_each(|peer| team.push(SendInput, peer, blocks.one(peer)));
+        for peer in team.others() {
+            team.push(SendInput, peer, blocks.one(peer));
+        }
     } else {
         team.push(Receive, root, 0..blocks.one(team.me).len());
     }

@@ -12,46 +12,21 @@ use super::schedule::{Action, Blocks, Schedule, Step, Team};
 use super::selection::Algorithm::{
     Direct, HalvingDoubling, RecursiveDoubling, Ring, Servers, Tree, TwoLevel,
 };
-use super::selection::{Algorithm, Layout};
+use super::selection::{Algorithm, GroupLayout};
 
 /// All that a schedule depends on, besides the rank and the layout. Lengths count elements.
+///
+/// `small` is of the whole call, and not of this window. `Steps` is no collective, but these steps.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Request {
-    /// With whether the whole call is small.
-    AllReduce {
-        algorithm: Algorithm,
-        len: usize,
-        small: bool,
-    },
-    Reduce {
-        algorithm: Algorithm,
-        len: usize,
-        root: usize,
-    },
-    Broadcast {
-        algorithm: Algorithm,
-        len: usize,
-        root: usize,
-    },
-    AllGather {
-        algorithm: Algorithm,
-        blocks: Blocks,
-    },
-    Gather {
-        blocks: Blocks,
-        root: usize,
-    },
-    Scatter {
-        blocks: Blocks,
-        root: usize,
-    },
-    ReduceScatter {
-        blocks: Blocks,
-    },
-    AllToAll {
-        blocks: Blocks,
-    },
-    /// Not a collective: these very steps.
+    AllReduce { algorithm: Algorithm, len: usize, small: bool },
+    Reduce { algorithm: Algorithm, len: usize, root: usize },
+    Broadcast { algorithm: Algorithm, len: usize, root: usize },
+    AllGather { algorithm: Algorithm, blocks: Blocks },
+    Gather { blocks: Blocks, root: usize },
+    Scatter { blocks: Blocks, root: usize },
+    ReduceScatter { blocks: Blocks },
+    AllToAll { blocks: Blocks },
     Steps([Option<Step>; 2]),
 }
 
@@ -61,7 +36,7 @@ impl Request {
     }
 
     /// The schedule of the member at `position`: a rank, or after the ranks a server.
-    pub fn schedule(&self, layout: &Layout, position: usize) -> Schedule {
+    pub fn schedule(&self, layout: &GroupLayout, position: usize) -> Schedule {
         let has_servers =
             matches!(self, Self::AllReduce { algorithm: Servers, .. } | Self::Steps(_));
         let members: Vec<usize> =
@@ -73,7 +48,7 @@ impl Request {
         schedule
     }
 
-    fn write(&self, layout: &Layout, team: &mut Team) {
+    fn write(&self, layout: &GroupLayout, team: &mut Team) {
         match *self {
             Self::AllReduce { algorithm, len, small } => match algorithm {
                 Servers => servers::all_reduce(team, layout.ranks, len),

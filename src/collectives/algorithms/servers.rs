@@ -14,13 +14,17 @@ pub(crate) fn all_reduce(team: &mut Team, ranks: usize, len: usize) {
     let shares = Blocks::even(0..len, servers);
     if let Some(server) = team.me.checked_sub(ranks) {
         let share = 0..shares.one(server).len();
-        (0..ranks).for_each(|rank| {
-            team.push(if rank == 0 { Receive } else { Reduce }, rank, share.clone())
-        });
-        (0..ranks).for_each(|rank| team.push(Send, rank, share.clone()));
+        for rank in 0..ranks {
+            team.push(if rank == 0 { Receive } else { Reduce }, rank, share.clone());
+        }
+        for rank in 0..ranks {
+            team.push(Send, rank, share.clone());
+        }
     } else {
         for action in [Send, Receive] {
-            (0..servers).for_each(|server| team.push(action, ranks + server, shares.one(server)));
+            for server in 0..servers {
+                team.push(action, ranks + server, shares.one(server));
+            }
         }
     }
 }
@@ -30,9 +34,13 @@ pub(crate) fn all_reduce(team: &mut Team, ranks: usize, len: usize) {
 pub(crate) fn beat_a_ring(ranks: &[u64], servers: &[u64]) -> bool {
     // For each host, its ranks and its share of the sums.
     let mut hosts = HashMap::<u64, (f64, f64)>::new();
-    ranks.iter().for_each(|&host| hosts.entry(host).or_default().0 += 1.0);
+    for &host in ranks {
+        hosts.entry(host).or_default().0 += 1.0;
+    }
     let ring = 2.0 * (1.0 - 1.0 / hosts.len() as f64);
-    servers.iter().for_each(|&host| hosts.entry(host).or_default().1 += 1.0 / servers.len() as f64);
+    for &host in servers {
+        hosts.entry(host).or_default().1 += 1.0 / servers.len() as f64;
+    }
     let buffers =
         |&(own, share): &(f64, f64)| own * (1.0 - share) + share * (ranks.len() as f64 - own);
     !servers.is_empty() && hosts.values().all(|host| 1.1 * buffers(host) < ring)

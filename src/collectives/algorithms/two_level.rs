@@ -50,7 +50,9 @@ fn reduce_to_owners(host: &mut Team, slices: &Blocks, count: usize) {
         host.push(Send, owner, slices.one(owner));
     }
     if me < count {
-        host.others().for_each(|peer| host.push(Reduce, peer, slices.one(me)));
+        for peer in host.others() {
+            host.push(Reduce, peer, slices.one(me));
+        }
     }
 }
 
@@ -60,7 +62,9 @@ fn spread_from_owners(host: &mut Team, slices: &Blocks, count: usize) {
         return tree::broadcast(host, slices.one(0), 0);
     }
     if me < count {
-        host.others().for_each(|peer| host.push(Send, peer, slices.one(me)));
+        for peer in host.others() {
+            host.push(Send, peer, slices.one(me));
+        }
     }
     for owner in (0..count).filter(|&owner| owner != me) {
         host.push(Receive, owner, slices.one(owner));

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::TARGET;
-use super::plan::Seating;
-use super::session::Session;
+use super::config::Position;
+use super::runner::Runner;
 use crate::federated::agreement::fail_together;
 use crate::federated::layout::LayoutDigest;
 use crate::federated::state::Settings;
@@ -16,7 +16,7 @@ use crate::{Error, Group, Result};
 
 /// What a rank tells the others when they meet.
 #[derive(Serialize, Deserialize)]
-struct Greeting {
+struct RankState {
     settings: Settings,
     layout: LayoutDigest,
     silos: BTreeSet<usize>,
@@ -33,27 +33,27 @@ struct Progress {
     rounds: usize,
 }
 
-impl<M: Model + ?Sized> Session<'_, '_, M> {
+impl<M: Model + ?Sized> Runner<'_, '_, M> {
     /// Checks that the ranks of `group` are in the same run, and brings all to its latest state.
     /// If this is interrupted, each rank has either its old state or the new one.
-    pub fn meet(&mut self, group: &Group) -> Result<Seating> {
+    pub fn hand_over(&mut self, group: &Group) -> Result<Position> {
         let _span = tracing::info_span!(target: TARGET, "hand_over", phase = "hand_over").entered();
         let own = Progress { is_running: self.is_running, rounds: self.state.rounds().len() };
-        let greeting = Greeting {
-            settings: self.plan.shared_settings(),
+        let state = RankState {
+            settings: self.config.shared_settings(),
             layout: self.state.model.layout_digest(),
-            silos: self.plan.clients.held.clone().unwrap_or_default(),
+            silos: self.config.clients.held.clone().unwrap_or_default(),
             progress: own,
             reported: self.reported,
         };
-        let greetings = self.agree(group, greeting)?;
-        let holders = same_settings(&greetings, group.members())
-            .and_then(|()| self.holders(&greetings, group.members()))
+        let peers = self.agree(group, state)?;
+        let holders = same_settings(&peers, group.members())
+            .and_then(|()| self.holders(&peers, group.members()))
             .map_err(|fault| fail_together(group, fault))?;
-        let layouts: Vec<_> = greetings.iter().map(|greeting| greeting.layout).collect();
+        let layouts: Vec<_> = peers.iter().map(|peer| peer.layout).collect();
         self.state.model.pair_across(group, &layouts)?;
 
-        let progress = |rank: usize| greetings[rank].progress;
+        let progress = |rank: usize| peers[rank].progress;
         let source = (0..group.size()).min_by_key(|&rank| Reverse(progress(rank))).unwrap_or(0);
         let latest = progress(source);
         let is_behind = |rank| rank != source && !(latest.is_running && progress(rank) == latest);
@@ -65,11 +65,11 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         }
         self.is_running = true;
         self.reported = if latest.is_running {
-            greetings.iter().map(|greeting| greeting.reported).max().unwrap_or(0)
+            peers.iter().map(|peer| peer.reported).max().unwrap_or(0)
         } else {
             latest.rounds
         };
-        Ok(Seating { rank: group.rank(), ranks: group.size(), holders })
+        Ok(Position { rank: group.rank(), ranks: group.size(), holders })
     }
 
     fn broadcast_state(&self, group: &Group, source: usize) -> Result<Vec<u8>> {
@@ -87,10 +87,10 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
     /// For silos, the rank in the group that holds each.
     fn holders(
         &self,
-        greetings: &[Greeting],
+        peers: &[RankState],
         members: &[usize],
     ) -> Result<Option<Vec<Option<usize>>>, Fault> {
-        let clients = &self.plan.clients;
+        let clients = &self.config.clients;
         if clients.held.is_none() {
             return Ok(None);
         }
@@ -100,8 +100,8 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
             Err(Fault::setting("clients", problem))
         };
         let mut holders = vec![None; clients.count];
-        for (rank, greeting) in greetings.iter().enumerate() {
-            for &client in &greeting.silos {
+        for (rank, peer) in peers.iter().enumerate() {
+            for &client in &peer.silos {
                 if let Some(other) = holders.get_mut(client).and_then(|slot| slot.replace(rank)) {
                     let both = format!("ranks {} and {}", members[other], members[rank]);
                     return refuse(client, &both);
@@ -115,9 +115,9 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
     }
 }
 
-fn same_settings(greetings: &[Greeting], members: &[usize]) -> Result<(), Fault> {
-    greetings.iter().zip(members).try_for_each(|(greeting, rank)| {
-        greeting.settings.require_same(&greetings[0].settings, |ours, theirs| {
+fn same_settings(peers: &[RankState], members: &[usize]) -> Result<(), Fault> {
+    peers.iter().zip(members).try_for_each(|(peer, rank)| {
+        peer.settings.require_same(&peers[0].settings, |ours, theirs| {
             let first = members[0];
             format!("is {ours} on rank {rank} but {theirs} on rank {first}; start all ranks alike")
         })

@@ -1,14 +1,14 @@
 //! Federated rounds: select clients, train them, average, and keep going when ranks come and go.
 
+mod config;
 mod hand_over;
-mod plan;
 mod round;
-mod session;
+mod runner;
 
 use std::fmt;
 
-use self::plan::{Evaluated, Plan};
-use self::session::Session;
+use self::config::{Evaluated, RunConfig};
+use self::runner::Runner;
 use super::{
     BoxError, Clients, Grouping, Metrics, Model, Round, Speeds, State, Strategy, Tensors, Wire,
 };
@@ -91,7 +91,7 @@ struct Hooks<'a, M: ?Sized> {
 /// ```
 #[must_use = "nothing happens until `run` is called"]
 pub struct Rounds<'a, M: ?Sized> {
-    plan: Plan<'a>,
+    config: RunConfig<'a>,
     hooks: Hooks<'a, M>,
     resumed: Option<State>,
 }
@@ -105,74 +105,74 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
             on_round: Box::new(|_, _| Ok(())),
             on_finish: None,
         };
-        Self { plan: Plan::new(clients), hooks, resumed: None }
+        Self { config: RunConfig::new(clients), hooks, resumed: None }
     }
 
     /// The number of the last round.
     pub fn rounds(mut self, rounds: usize) -> Self {
-        self.plan.rounds = rounds;
+        self.config.rounds = rounds;
         self
     }
 
     /// The share of clients selected for each round, rounded to the nearest count of at least 1.
     pub fn fraction(mut self, fraction: f64) -> Self {
-        self.plan.fraction = fraction;
+        self.config.fraction = fraction;
         self
     }
 
     /// Decides selection, dropout, speeds and every [`Task::seed`]. The default is 0.
     pub fn seed(mut self, seed: u64) -> Self {
-        self.plan.seed = seed;
+        self.config.seed = seed;
         self
     }
 
     /// How simulated clients are spread over the ranks. The default is greedy.
     pub fn grouping(mut self, grouping: Grouping) -> Self {
-        self.plan.grouping = grouping;
+        self.config.grouping = grouping;
         self
     }
 
     /// How updates become the next model.
     pub fn strategy(mut self, strategy: impl Strategy + 'a) -> Self {
-        self.plan.strategy = Box::new(strategy);
+        self.config.strategy = Box::new(strategy);
         self
     }
 
     /// How much each client counts. The default is by samples.
     pub fn weighting(mut self, weighting: Weighting) -> Self {
-        self.plan.weighting = weighting;
+        self.config.weighting = weighting;
         self
     }
 
     /// The form in which updates travel. Only a mean can use another than [`Wire::Exact`].
     pub fn wire(mut self, wire: Wire) -> Self {
-        self.plan.wire = wire;
+        self.config.wire = wire;
         self
     }
 
     /// The chance that a selected client sits a round out. If all do, the model stays as it is.
     pub fn dropout(mut self, chance: f64) -> Self {
-        self.plan.dropout = chance;
+        self.config.dropout = chance;
         self
     }
 
     /// Gives the clients simulated speeds.
     pub fn speeds(mut self, speeds: Speeds) -> Self {
-        self.plan.speeds = Some(speeds);
+        self.config.speeds = Some(speeds);
         self
     }
 
     /// Whether a round goes on without a client whose update holds NaN, infinity or a value out
     /// of range. By default it fails.
     pub fn leave_out_bad_updates(mut self, leave_out: bool) -> Self {
-        self.plan.leave_out_bad_updates = leave_out;
+        self.config.leave_out_bad_updates = leave_out;
         self
     }
 
     /// Records something of the caller's that decides the result, such as a learning rate or a
     /// digest of the data. It must be the same on all ranks, and in a run that is resumed.
     pub fn setting(mut self, name: impl Into<String>, value: impl fmt::Display) -> Self {
-        self.plan.caller_settings.insert(name.into(), value.to_string());
+        self.config.caller_settings.insert(name.into(), value.to_string());
         self
     }
 
@@ -185,7 +185,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         default: T,
     ) -> Self {
         let name = name.into();
-        self.plan.caller_defaults.insert(name.clone(), default.to_string());
+        self.config.caller_defaults.insert(name.clone(), default.to_string());
         self.setting(name, value)
     }
 
@@ -199,7 +199,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         parts: usize,
         evaluate: impl FnMut(&mut M, usize) -> Result<Metrics, BoxError> + 'a,
     ) -> Self {
-        self.plan.evaluated = Some(Evaluated::Parts(parts));
+        self.config.evaluated = Some(Evaluated::Parts(parts));
         self.hooks.evaluate = Box::new(evaluate);
         self
     }
@@ -210,7 +210,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         mut self,
         evaluate: impl FnMut(&mut M, usize) -> Result<Metrics, BoxError> + 'a,
     ) -> Self {
-        self.plan.evaluated = Some(Evaluated::Clients);
+        self.config.evaluated = Some(Evaluated::Clients);
         self.hooks.evaluate = Box::new(evaluate);
         self
     }
@@ -218,7 +218,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     /// Evaluates only rounds whose number is a multiple of `rounds`, and the last one that
     /// [`rounds`](Self::rounds) allows.
     pub fn evaluate_every(mut self, rounds: usize) -> Self {
-        self.plan.evaluate_every = rounds;
+        self.config.evaluate_every = rounds;
         self
     }
 
@@ -264,7 +264,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     ///
     /// [`Fault::Setting`](super::Fault::Setting), which names the first that is wrong.
     pub fn check(&self) -> Result<()> {
-        Ok(self.plan.check(self.resumed.as_ref())?)
+        Ok(self.config.check(self.resumed.as_ref())?)
     }
 
     /// Runs the rounds on all ranks of the job, from the lowest rank's `model`.
@@ -286,14 +286,14 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         model: &mut M,
         mut train: impl FnMut(&mut M, &Task<'_>) -> Result<Metrics, BoxError>,
     ) -> Result<State> {
-        Session::new(self, node, model, &mut train).run()
+        Runner::new(self, node, model, &mut train).run()
     }
 }
 
 impl<M: ?Sized> fmt::Debug for Rounds<'_, M> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         (formatter.debug_struct("Rounds"))
-            .field("plan", &self.plan)
+            .field("plan", &self.config)
             .field("resumed", &self.resumed)
             .finish_non_exhaustive()
     }

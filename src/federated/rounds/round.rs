@@ -5,13 +5,13 @@ use std::time::Instant;
 use serde::{Deserialize, Serialize};
 use tracing::info_span;
 
-use super::plan::Assignment;
-use super::session::{Session, Team};
+use super::config::Assignment;
+use super::runner::{EpochState, Runner};
 use super::{TARGET, Task};
+use crate::fault::with_causes;
 use crate::federated::agreement::fail_together;
-use crate::federated::fault::with_causes;
 use crate::federated::keyed::{Draws, Purpose};
-use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES, Overflow, Turnout};
+use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES, Overflow, Participation};
 use crate::federated::{
     ClientReport, Fault, Metrics, Model, Outcome, RankReport, Round, Tensors, model,
 };
@@ -19,29 +19,29 @@ use crate::{Group, Result};
 
 /// What a rank tells the others at the end of a round.
 #[derive(Serialize, Deserialize)]
-struct Closing {
+struct RankResult {
     report: RankReport,
     seconds: f64,
     /// By part or client.
     evaluations: Vec<(usize, Metrics)>,
 }
 
-impl<M: Model + ?Sized> Session<'_, '_, M> {
-    pub fn run_round(&mut self, team: &mut Team<'_>) -> Result<()> {
-        let (group, number) = (team.group, self.state.rounds().len() + 1);
+impl<M: Model + ?Sized> Runner<'_, '_, M> {
+    pub fn run_round(&mut self, epoch: &mut EpochState<'_>) -> Result<()> {
+        let (group, number) = (epoch.group, self.state.rounds().len() + 1);
         let _span = info_span!(target: TARGET, "round", round = number).entered();
         let Assignment { own, untrained } =
-            self.plan.assign(number, &self.state.record.times, &team.seating)?;
+            self.config.assign(number, &self.state.record.times, &epoch.position)?;
 
-        let (trained, training_seconds) = timed(|| self.train_all(team, number, &own));
+        let (trained, training_seconds) = timed(|| self.train_all(epoch, number, &own));
         let trained = self.agree(group, trained?)?;
         // The reporting rank got here without a fault, so it is done with the round before.
         self.reported = number - 1;
 
-        let (next, averaging_seconds) = timed(|| self.average(team, number, &trained));
+        let (next, averaging_seconds) = timed(|| self.average(epoch, number, &trained));
         let (model, memory) = next?;
 
-        let share = self.plan.evaluation_share(number, &team.seating);
+        let share = self.config.evaluation_share(number, &epoch.position);
         let (evaluations, evaluation_seconds) = timed(|| {
             let parts = share.as_deref().filter(|parts| !parts.is_empty())?;
             self.attempt(|this| this.evaluate(&model, parts))
@@ -55,22 +55,26 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
             averaging_seconds,
             evaluation_seconds,
             idle_seconds: 0.0,
-            simulated_seconds: self.plan.speeds.as_ref().map(|_| simulated.fold(0.0, |a, b| a + b)),
+            simulated_seconds: self
+                .config
+                .speeds
+                .as_ref()
+                .map(|_| simulated.fold(0.0, |a, b| a + b)),
         };
-        let seconds = team.round_start.elapsed().as_secs_f64();
+        let seconds = epoch.round_start.elapsed().as_secs_f64();
         let evaluations = evaluations.unwrap_or_default();
-        let closings = self.agree(group, Closing { report, seconds, evaluations })?;
-        team.round_start = Instant::now();
+        let results = self.agree(group, RankResult { report, seconds, evaluations })?;
+        epoch.round_start = Instant::now();
 
         let clients = trained.into_iter().flatten().chain(untrained).collect();
-        let round = summarise(number, group, clients, closings, share.is_some());
+        let round = summarise(number, group, clients, results, share.is_some());
         self.state.advance(round, model, memory);
         Ok(())
     }
 
     fn train_all(
         &mut self,
-        team: &mut Team<'_>,
+        epoch: &mut EpochState<'_>,
         round: usize,
         clients: &[usize],
     ) -> Result<Vec<ClientReport>> {
@@ -79,9 +83,9 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         for &client in clients {
             // Work for a membership that has ended would only be redone.
             if self.fault.is_none() {
-                team.group.check()?;
+                epoch.group.check()?;
             }
-            reports.extend(self.attempt(|this| this.train_one(&mut team.averager, round, client)));
+            reports.extend(self.attempt(|this| this.train_one(&mut epoch.averager, round, client)));
         }
         Ok(reports)
     }
@@ -92,13 +96,13 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         round: usize,
         client: usize,
     ) -> Result<ClientReport, Fault> {
-        let (plan, shared, rank) = (&self.plan, &self.state.model, self.node.rank());
-        let id = plan.clients.id(client).into_owned();
+        let (config, shared, rank) = (&self.config, &self.state.model, self.node.rank());
+        let id = config.clients.id(client).into_owned();
         let _span = info_span!(target: TARGET, "client", client = id.as_str()).entered();
         let start = Instant::now();
 
-        let seed = Draws::new(plan.seed, Purpose::Training, round, client).word();
-        let proximal_mu = plan.strategy.proximal_mu();
+        let seed = Draws::new(config.seed, Purpose::Training, round, client).word();
+        let proximal_mu = config.strategy.proximal_mu();
         model::import(self.model, shared, rank)?;
         let task = Task { client, id: &id, round, seed, proximal_mu, shared };
         let metrics = (self.train)(self.model, &task).map_err(|error| {
@@ -118,37 +122,30 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
             trained.pair_with(shared, || {
                 [format!("after client `{id}` trained on rank {rank}"), "before".to_owned()]
             })?;
-            match averager.add(shared, &trained, plan.weight(samples)) {
+            match averager.add(shared, &trained, config.weight(samples)) {
                 Ok(()) => Outcome::Averaged,
                 Err(BadNumber { tensor, problem }) => {
                     let problem = format!("in round {round} {problem}");
                     let fault =
                         Fault::BadNumber { rank, client: Some(id.clone()), tensor, problem };
-                    if !plan.leave_out_bad_updates {
+                    if !config.leave_out_bad_updates {
                         return Err(fault);
                     }
                     Outcome::LeftOut(Box::new(fault))
                 }
             }
         };
-        let speed = plan.speeds.as_ref().map(|speeds| speeds.of(client, plan.seed));
+        let speed = config.speeds.as_ref().map(|speeds| speeds.of(client, config.seed));
         let simulated_seconds = speed.map(|speed| samples as f64 / speed);
         let seconds = start.elapsed().as_secs_f64();
-        Ok(ClientReport {
-            client,
-            id,
-            outcome,
-            rank: Some(rank),
-            seconds,
-            simulated_seconds,
-            metrics,
-        })
+        let rank = Some(rank);
+        Ok(ClientReport { client, id, outcome, rank, seconds, simulated_seconds, metrics })
     }
 
     /// The next model and strategy memory, given the clients that each rank `trained`.
     fn average(
         &self,
-        team: &mut Team<'_>,
+        epoch: &mut EpochState<'_>,
         round: usize,
         trained: &[Vec<ClientReport>],
     ) -> Result<(Tensors, Vec<f64>)> {
@@ -159,16 +156,17 @@ impl<M: Model + ?Sized> Session<'_, '_, M> {
         }
         let counts = trained.iter().map(|reports| averaged(reports).count()).collect();
         let weight = (trained.iter().flat_map(|reports| averaged(reports)))
-            .map(|report| self.plan.weight(report.metrics.samples()))
+            .map(|report| self.config.weight(report.metrics.samples()))
             .sum();
         if weight == 0 {
-            return Err(fail_together(team.group, nobody_counts(round, trained)));
+            return Err(fail_together(epoch.group, nobody_counts(round, trained)));
         }
-        let (group, turnout) = (team.group.with_label("data"), Turnout { counts, weight });
-        let step = |update: &mut [f64]| self.plan.strategy.step(update, &mut memory);
-        let model = team.averager.next_model(&group, &turnout, &self.state.model, step)?.map_err(
-            |Overflow(tensor)| fail_together(team.group, Fault::Diverged { round, tensor }),
-        )?;
+        let (group, participation) =
+            (epoch.group.with_label("data"), Participation { counts, weight });
+        let step = |update: &mut [f64]| self.config.strategy.step(update, &mut memory);
+        let next = epoch.averager.next_model(&group, &participation, &self.state.model, step)?;
+        let diverged = |Overflow(tensor)| Fault::Diverged { round, tensor };
+        let model = next.map_err(|overflow| fail_together(epoch.group, diverged(overflow)))?;
         Ok((model, memory))
     }
 
@@ -216,13 +214,13 @@ fn summarise(
     number: usize,
     group: &Group,
     mut clients: Vec<ClientReport>,
-    closings: Vec<Closing>,
+    results: Vec<RankResult>,
     is_evaluated: bool,
 ) -> Round {
     clients.sort_unstable_by_key(|report| report.client);
-    let seconds = closings.iter().map(|closing| closing.seconds).fold(0.0, f64::max);
-    let (mut ranks, mut evaluations) = (Vec::with_capacity(closings.len()), Vec::new());
-    for Closing { report, evaluations: own, .. } in closings {
+    let seconds = results.iter().map(|result| result.seconds).fold(0.0, f64::max);
+    let (mut ranks, mut evaluations) = (Vec::with_capacity(results.len()), Vec::new());
+    for RankResult { report, evaluations: own, .. } in results {
         let busy = report.training_seconds + report.averaging_seconds + report.evaluation_seconds;
         ranks.push(RankReport { idle_seconds: (seconds - busy).max(0.0), ..report });
         evaluations.extend(own);

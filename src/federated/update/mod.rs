@@ -29,7 +29,7 @@ pub(super) struct BadNumber {
 pub(super) struct Overflow(pub String);
 
 /// The clients that count in a round, on all ranks.
-pub(super) struct Turnout {
+pub(super) struct Participation {
     /// How many each rank has added.
     pub counts: Vec<usize>,
     /// Their total weight, above 0.
@@ -40,7 +40,7 @@ pub(super) struct Turnout {
 /// It serves one group, and is of no further use after a call on that group has failed.
 pub(super) struct Averager {
     aggregate: Aggregate,
-    wire: wire::Channel,
+    wire: wire::Encoder,
     floats: usize,
     /// How many of the floats are parameters.
     parameters: usize,
@@ -67,7 +67,7 @@ impl Averager {
         };
         Self {
             aggregate,
-            wire: wire::Channel::new(wire),
+            wire: wire::Encoder::new(wire),
             floats,
             parameters,
             limit: range / clients as f64,
@@ -96,7 +96,9 @@ impl Averager {
             self.held.push(update);
         }
         let products = weighted_integers(trained, weight);
-        self.counters.iter_mut().zip(products).for_each(|(sum, product)| *sum += product);
+        for (sum, product) in self.counters.iter_mut().zip(products) {
+            *sum += product;
+        }
         Ok(())
     }
 
@@ -105,7 +107,7 @@ impl Averager {
     pub fn next_model(
         &mut self,
         group: &Group,
-        turnout: &Turnout,
+        participation: &Participation,
         shared: &Tensors,
         step: impl FnOnce(&mut [f64]),
     ) -> Result<Result<Tensors, Overflow>> {
@@ -114,11 +116,17 @@ impl Averager {
         }
         let (parameters, mut robust_changes) = (self.parameters, Vec::new());
         let changes = if self.aggregate == Aggregate::Mean {
-            self.mean(group, turnout.weight as f64)?
+            self.mean(group, participation.weight as f64)?
         } else {
             let held = std::mem::take(&mut self.held);
             robust_changes.resize(self.floats, 0.0);
-            robust::combine(group, self.aggregate, &held, &turnout.counts, &mut robust_changes)?;
+            robust::combine(
+                group,
+                self.aggregate,
+                &held,
+                &participation.counts,
+                &mut robust_changes,
+            )?;
             robust_changes.as_mut_slice()
         };
         step(&mut changes[..parameters]);
@@ -127,7 +135,9 @@ impl Averager {
         let applied = changes::apply(&mut model, changes);
         self.sums.fill(0);
         let mut counters = self.counters.iter_mut().map(std::mem::take);
-        model.values_mut().for_each(|values| values.divide_integers(&mut counters, turnout.weight));
+        for values in model.values_mut() {
+            values.divide_integers(&mut counters, participation.weight);
+        }
         Ok(applied.map(|()| model))
     }
 
@@ -146,6 +156,8 @@ impl Averager {
 
 fn weighted_integers(model: &Tensors, weight: u64) -> Vec<i128> {
     let mut products = Vec::new();
-    model.iter().for_each(|(_, tensor)| tensor.values.weigh_integers(weight, &mut products));
+    for (_, tensor) in model.iter() {
+        tensor.values.weigh_integers(weight, &mut products);
+    }
     products
 }

@@ -55,12 +55,12 @@ impl FromStr for Wire {
 }
 
 /// A wire format, and what this rank still owes the others in it.
-pub(super) struct Channel {
+pub(super) struct Encoder {
     wire: Wire,
     unsent: Vec<f32>,
 }
 
-impl Channel {
+impl Encoder {
     pub fn new(wire: Wire) -> Self {
         Self { wire, unsent: Vec::new() }
     }
@@ -93,7 +93,9 @@ impl Channel {
         let incoming = group.all_to_all(&C::take_all(&mut self.unsent))?;
 
         let own = &mut self.unsent[share * group.rank()..][..share];
-        incoming.chunks(share / BLOCK * C::BYTES).for_each(|bytes| C::add_all(bytes, own));
+        for bytes in incoming.chunks(share / BLOCK * C::BYTES) {
+            C::add_all(bytes, own);
+        }
         let (gathered, _) = group.all_gather(&C::take_all(own))?.into_raw_vec_and_offset();
 
         let mut sums = vec![0.0; self.unsent.len()];
@@ -118,13 +120,17 @@ trait Codec {
     fn take_all(values: &mut [f32]) -> Vec<u8> {
         let mut bytes = vec![0; values.len() / BLOCK * Self::BYTES];
         let blocks = values.chunks_exact_mut(BLOCK).zip(bytes.chunks_exact_mut(Self::BYTES));
-        blocks.for_each(|(block, bytes)| Self::take(block, bytes));
+        for (block, bytes) in blocks {
+            Self::take(block, bytes);
+        }
         bytes
     }
 
     fn add_all(bytes: &[u8], values: &mut [f32]) {
         let blocks = bytes.chunks_exact(Self::BYTES).zip(values.chunks_exact_mut(BLOCK));
-        blocks.for_each(|(bytes, block)| Self::add(bytes, block));
+        for (bytes, block) in blocks {
+            Self::add(bytes, block);
+        }
     }
 }
 

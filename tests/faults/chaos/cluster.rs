@@ -74,7 +74,9 @@ impl Cluster {
         };
         // By another process, since a child forked here meanwhile would keep the file busy.
         Cmd::new("cp").arg(NODERUN).arg(cluster.folder.path().join("noderun")).run().succeeds();
-        (0..HOSTS).for_each(|host| cluster.boot(host));
+        for host in 0..HOSTS {
+            cluster.boot(host);
+        }
         cluster
     }
 
@@ -100,7 +102,9 @@ impl Cluster {
     }
 
     pub fn freeze(&mut self, host: usize, time: Duration) {
-        self.processes(host).into_iter().for_each(|pid| signal(pid, SIGSTOP));
+        for pid in self.processes(host) {
+            signal(pid, SIGSTOP);
+        }
         self.later(time, Repair::ThawHost(host));
     }
 
@@ -199,7 +203,9 @@ impl Cluster {
 
     /// Lets the job end at full speed. Gives all rows printed, and the disk of the last one's host.
     pub fn finish(&mut self) -> (Vec<Value>, PathBuf) {
-        self.hosts.iter().for_each(|host| drop(host.sh("tc qdisc del dev eth0 root")));
+        for host in self.hosts.iter() {
+            host.sh("tc qdisc del dev eth0 root");
+        }
         for host in 0..HOSTS {
             let outcome = self.launchers[host].take().unwrap().wait();
             self.keep_output(host, &outcome.stdout, &outcome.stderr);
@@ -241,7 +247,9 @@ impl Cluster {
     /// A frozen rank may have been replaced, and its process id be somebody else's by now.
     fn thaw(&self, is_meant: impl Fn(u32) -> bool, hosts: std::ops::Range<usize>) {
         let processes = hosts.flat_map(|host| self.processes(host));
-        processes.filter(|&pid| is_meant(pid)).for_each(|pid| signal(pid, SIGCONT));
+        for pid in processes.filter(|&pid| is_meant(pid)) {
+            signal(pid, SIGCONT);
+        }
     }
 
     fn noderun(&self, host: usize, args: &str) -> Cmd {
@@ -263,7 +271,9 @@ impl Cluster {
 impl Drop for Cluster {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            (0..HOSTS).for_each(|host| drop(self.bury(host)));
+            for host in 0..HOSTS {
+                self.bury(host);
+            }
             self.folder.disable_cleanup(true);
             println!("the logs and disks are in {}", self.folder.path().display());
         }

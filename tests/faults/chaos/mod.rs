@@ -93,9 +93,10 @@ impl Monkey {
             CutHost => cluster.cut(host, lasts),
         }
         *self.counts.entry(fault).or_default() += 1;
-        self.aimed += usize::from(match is_on_rank {
-            true => rank.rank == lowest.rank,
-            false => host == survey.coordinator || host == lowest.host,
+        self.aimed += usize::from(if is_on_rank {
+            rank.rank == lowest.rank
+        } else {
+            host == survey.coordinator || host == lowest.host
         });
     }
 }

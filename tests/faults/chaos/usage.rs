@@ -19,7 +19,9 @@ impl Usage {
             let descriptors = std::fs::read_dir(format!("/proc/{pid}/fd")).ok()?.count();
             Some([descriptors, resident.split_whitespace().next()?.parse().ok()?])
         };
-        processes.into_iter().for_each(|pid| self.0.entry(pid).or_default().extend(read(pid)));
+        for pid in processes {
+            self.0.entry(pid).or_default().extend(read(pid));
+        }
     }
 
     /// Compares the medians of the first and the last third of each life.

@@ -9,6 +9,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::{Device, Inventory, Kind};
+use crate::files::{Fallback, decode_text};
 use crate::topology::{CpuSet, sysfs};
 
 /// The most output that is read. A matrix of 72 GPUs and as many network cards takes a tenth of it.
@@ -28,16 +29,10 @@ pub fn read(path: &Path) -> Result<String, String> {
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
         .map_err(|cause| cause.to_string())?;
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    match &bytes[..] {
-        all if all.len() > MAX_BYTES => Err("over 1 MiB, too large for a tool's output".to_owned()),
-        [0xff, 0xfe, rest @ ..] => Ok(utf16(rest, u16::from_le_bytes)),
-        [0xfe, 0xff, rest @ ..] => Ok(utf16(rest, u16::from_be_bytes)),
-        all => Ok(String::from_utf8_lossy(all).into_owned()),
+    if bytes.len() > MAX_BYTES {
+        return Err("over 1 MiB, too large for a tool's output".to_owned());
     }
+    Ok(decode_text(bytes, Fallback::None))
 }
 
 /// The devices in a matrix, or in the replies to `nvidia-smi topo -C`, one per device. The output

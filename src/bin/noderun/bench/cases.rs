@@ -102,14 +102,8 @@ impl Collective {
             anyhow::Ok(buffer)
         };
         let tensors = tensors.map(|tensors| unequal_lengths(count, tensors as usize));
-        Ok(Case {
-            collective: self,
-            group,
-            count,
-            input: ones(input)?,
-            output: ones(output)?,
-            tensors,
-        })
+        let (input, output) = (ones(input)?, ones(output)?);
+        Ok(Case { collective: self, group, count, input, output, tensors })
     }
 }
 
@@ -125,7 +119,7 @@ fn unequal_lengths(count: usize, tensors: usize) -> Vec<(String, usize)> {
 pub struct Case<'a, T> {
     collective: Collective,
     group: &'a Group,
-    count: usize,
+    pub count: usize,
     input: Vec<T>,
     output: Vec<T>,
     tensors: Option<Vec<(String, usize)>>,
@@ -137,10 +131,6 @@ fn pattern(rank: usize, index: usize) -> usize {
 }
 
 impl<T: Number> Case<'_, T> {
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
     #[inline]
     pub fn call(&mut self) -> Result<()> {
         let Self { group, input, output, .. } = self;
@@ -159,10 +149,8 @@ impl<T: Number> Case<'_, T> {
             Reduce => group.reduce(input, Op::Sum, ROOT)?,
             AllGather => *output = group.all_gather(input)?.into_raw_vec_and_offset().0,
             Gather => {
-                *output = group
-                    .gather(input, ROOT)?
-                    .map(|all| all.into_raw_vec_and_offset().0)
-                    .unwrap_or_default()
+                let all = group.gather(input, ROOT)?;
+                *output = all.map(|all| all.into_raw_vec_and_offset().0).unwrap_or_default();
             }
             ReduceScatter => *output = group.reduce_scatter(input, Op::Sum)?,
             AllToAll => *output = group.all_to_all(input)?,
@@ -176,10 +164,9 @@ impl<T: Number> Case<'_, T> {
     /// Makes one call on known input, and counts the elements that differ from what it must give.
     pub fn count_wrong(&mut self) -> Result<u64> {
         let (me, size) = (self.group.rank(), self.group.size());
-        self.input
-            .iter_mut()
-            .enumerate()
-            .for_each(|(index, value)| *value = T::of(pattern(me, index)));
+        for (index, value) in self.input.iter_mut().enumerate() {
+            *value = T::of(pattern(me, index));
+        }
         self.output.fill(T::of(2 * VALUES));
         self.call()?;
 

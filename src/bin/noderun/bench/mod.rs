@@ -12,7 +12,7 @@ use noderun_actors::units::{parse_size, show_size};
 use serde::Serialize;
 
 use self::cases::{Collective, Number};
-use crate::output::{self, Progress, Table, name_of};
+use crate::output::{self, Progress, Table, counted, name_of};
 
 /// More than any host of today holds twice over.
 const MAX_BYTES: u64 = 1 << 40;
@@ -115,8 +115,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
         DType::U8 => measure::<u8>,
     };
     let prints = world.rank() == 0;
-    let progress =
-        if prints { Progress::new("bench", args.sizes.len() as u64) } else { Progress::hidden() };
+    let progress = Progress::shown_if(prints, "bench", args.sizes.len() as u64);
     let mut rows = Vec::new();
     for &size in &args.sizes {
         progress.set(rows.len() as u64, &show_size(size));
@@ -140,50 +139,24 @@ fn measure<T: Number>(world: &Group, args: &Args, size: usize) -> anyhow::Result
     let seconds = timing::seconds_per_call(world, || case.call())?;
     let mut wrong = [case.count_wrong()?];
     world.all_reduce(&mut wrong, noderun::Op::Sum)?;
-    let bytes = case.count() * size_of::<T>();
+    let (count, bytes) = (case.count, case.count * size_of::<T>());
     let algbw_gbs = bytes as f64 / seconds / 1e9;
     let busbw_gbs = algbw_gbs * args.collective.bus_factor(world.size());
-    Ok(Row {
-        bytes,
-        count: case.count(),
-        time_us: seconds * 1e6,
-        algbw_gbs,
-        busbw_gbs,
-        wrong: wrong[0],
-    })
+    Ok(Row { bytes, count, time_us: seconds * 1e6, algbw_gbs, busbw_gbs, wrong: wrong[0] })
 }
 
 fn print_table(world: &Group, args: &Args, rows: &[Row]) -> anyhow::Result<()> {
-    let hosts = pairs::first_ranks(world).len();
-    let plural = |count| if count == 1 { "" } else { "s" };
-    let (ranks, call, algorithm) = (world.size(), name_of(&args.collective), args.algorithm);
-    output::print(format!(
-        "{call}, {ranks} rank{} on {hosts} host{}, algorithm {algorithm}",
-        plural(ranks),
-        plural(hosts)
-    ))?;
+    let (call, ranks) = (name_of(&args.collective), counted(world.size(), "rank"));
+    let hosts = counted(pairs::first_ranks(world).len(), "host");
+    output::print(format!("{call}, {ranks} on {hosts}, algorithm {}", args.algorithm))?;
     let (redop, root) = args.collective.redop_and_root();
-    let mut table = Table::new([
-        "size",
-        "count",
-        "type",
-        "redop",
-        "root",
-        "time (µs)",
-        "algbw (GB/s)",
-        "busbw (GB/s)",
-        "wrong",
-    ]);
+    let facts = ["size", "count", "type", "redop", "root"];
+    let figures = ["time (µs)", "algbw (GB/s)", "busbw (GB/s)", "wrong"];
+    let mut table = Table::new(facts.into_iter().chain(figures));
     for row in rows {
-        let figures =
-            [row.time_us, row.algbw_gbs, row.busbw_gbs].map(|figure| format!("{figure:.2}"));
-        let facts = [
-            show_size(row.bytes as u64),
-            row.count.to_string(),
-            name_of(&args.dtype),
-            redop.into(),
-            root.into(),
-        ];
+        let size = show_size(row.bytes as u64);
+        let facts = [size, row.count.to_string(), name_of(&args.dtype), redop.into(), root.into()];
+        let figures = [row.time_us, row.algbw_gbs, row.busbw_gbs].map(|x| format!("{x:.2}"));
         table.row(facts.into_iter().chain(figures).chain([row.wrong.to_string()]));
     }
     output::print(table)

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use noderun::{Group, Result};
 use serde::{Deserialize, Serialize};
 
-use super::timing::{median, seconds_per_call};
+use super::timing::seconds_per_call;
 use crate::output::{self, Progress, Table, printable};
 
 const TRANSFER_BYTES: usize = 4 << 20;
@@ -39,11 +39,7 @@ pub fn run(world: &Group, json: bool) -> anyhow::Result<()> {
         .flat_map(|&from| ranks.iter().map(move |&to| (from, to)))
         .filter(|(from, to)| from != to)
         .collect();
-    let progress = if world.rank() == 0 {
-        Progress::new("pairs", directions.len() as u64)
-    } else {
-        Progress::hidden()
-    };
+    let progress = Progress::shown_if(world.rank() == 0, "pairs", directions.len() as u64);
     let mut own = Vec::new();
     for (done, &(from, to)) in (0..).zip(&directions) {
         progress.set(done, "");
@@ -57,10 +53,10 @@ pub fn run(world: &Group, json: bool) -> anyhow::Result<()> {
     let Some(rows) = world.gather_value(&own, 0)? else { return Ok(()) };
     let mut rows = rows.concat();
     flag_slow(&mut rows);
-    match json {
-        true => rows.iter().try_for_each(|row| output::print(output::json_row(row)?)),
-        false => print(&rows),
+    if !json {
+        return print(&rows);
     }
+    rows.iter().try_for_each(|row| output::print(output::json_row(row)?))
 }
 
 fn measure(pair: &Group) -> Result<Row> {
@@ -71,23 +67,20 @@ fn measure(pair: &Group) -> Result<Row> {
             _ => pair.receive(&mut there, 0, 0).and_then(|()| pair.send(&back, 0, 0)),
         })
     };
-    let (latency_us, bandwidth_gbs) =
-        (round_trip(1)? / 2.0 * 1e6, TRANSFER_BYTES as f64 / round_trip(TRANSFER_BYTES)? / 1e9);
-    Ok(Row {
-        from: pair.hosts()[0].into(),
-        to: pair.hosts()[1].into(),
-        latency_us,
-        bandwidth_gbs,
-        slow: false,
-    })
+    let latency_us = round_trip(1)? / 2.0 * 1e6;
+    let bandwidth_gbs = TRANSFER_BYTES as f64 / round_trip(TRANSFER_BYTES)? / 1e9;
+    let [from, to] = [0, 1].map(|end| pair.hosts()[end].to_owned());
+    Ok(Row { from, to, latency_us, bandwidth_gbs, slow: false })
 }
 
 /// Against the median of the faster half: among three hosts, a slow one is in most directions.
 fn flag_slow(rows: &mut [Row]) {
     let mut bandwidths: Vec<f64> = rows.iter().map(|row| row.bandwidth_gbs).collect();
     bandwidths.sort_by(f64::total_cmp);
-    let usual = median(&mut bandwidths[rows.len() / 2..]);
-    rows.iter_mut().for_each(|row| row.slow = row.bandwidth_gbs < SLOW_SHARE * usual);
+    let usual = bandwidths[(rows.len() / 2).midpoint(rows.len())];
+    for row in rows {
+        row.slow = row.bandwidth_gbs < SLOW_SHARE * usual;
+    }
 }
 
 /// What the slow directions have in common.
@@ -103,25 +96,17 @@ fn verdict(rows: &[Row]) -> String {
             () if explains(&|row| sends(row) || receives(row)) => "sends and receives",
             () => continue,
         };
-        return format!(
-            "Slow host: {} {what} at under half of the others' bandwidth.",
-            printable(host)
-        );
+        let host = printable(host);
+        return format!("Slow host: {host} {what} at under half of the others' bandwidth.");
     }
     format!("{} of {} directions have under half of the others' bandwidth.", slow.len(), rows.len())
 }
 
 fn print(rows: &[Row]) -> anyhow::Result<()> {
     let mut table = Table::new(["from", "to", "latency (µs)", "bandwidth (GB/s)", ""]);
-    for row in rows {
-        let flag = if row.slow { "slow" } else { "" };
-        table.row([
-            row.from.clone(),
-            row.to.clone(),
-            format!("{:.1}", row.latency_us),
-            format!("{:.3}", row.bandwidth_gbs),
-            flag.into(),
-        ]);
+    for Row { from, to, latency_us, bandwidth_gbs, slow } in rows {
+        let (latency, bandwidth) = (format!("{latency_us:.1}"), format!("{bandwidth_gbs:.3}"));
+        table.row([from.as_str(), to, &latency, &bandwidth, if *slow { "slow" } else { "" }]);
     }
     output::print(table)?;
     output::print(verdict(rows))

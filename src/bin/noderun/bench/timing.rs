@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use noderun::{Algorithm, Group, Op, Result};
+use noderun_actors::statistics::median;
 
 const BATCHES: usize = 7;
 const BATCH_SECONDS: f64 = 0.03;
@@ -30,11 +31,5 @@ pub fn seconds_per_call(group: &Group, mut call: impl FnMut() -> Result<()>) -> 
             calls = fitting(*time);
         }
     }
-    Ok(median(&mut times))
-}
-
-/// The upper median of some values.
-pub fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
+    Ok(median(times))
 }

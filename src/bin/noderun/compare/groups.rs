@@ -111,9 +111,10 @@ fn names(groups: &[&Settings]) -> Vec<String> {
         let mut parts = Vec::from_iter(own.iter().filter_map(part));
         parts.sort_by_key(|part| part.contains('='));
         let get = |name| own.get(name).map_or("", String::as_str);
-        match parts.is_empty() {
-            true => format!("{} {} on {}", get("strategy"), get("model"), get("data")),
-            false => parts.join(" "),
+        if parts.is_empty() {
+            format!("{} {} on {}", get("strategy"), get("model"), get("data"))
+        } else {
+            parts.join(" ")
         }
     };
     groups.iter().map(name).collect()

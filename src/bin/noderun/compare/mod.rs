@@ -3,12 +3,14 @@
 mod figure;
 mod groups;
 
+use std::convert::identity;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use noderun_launcher::BadUsage;
 use serde::Serialize;
 
+use self::figure::draw;
 use self::groups::{Group, Run, Spread};
 use crate::fedavg::record::{Row, rounds_to};
 use crate::output::{self, RunFolder, Table, csv_text, printable};
@@ -31,13 +33,13 @@ pub struct Args {
     json: bool,
 }
 
-/// A line of the table. Deviations are of a sample, and absent for a single run.
-#[derive(Clone, Serialize)]
-struct Line {
+/// A group's figures. Deviations are of a sample, and absent for a single run.
+#[derive(Serialize)]
+struct Summary<Seeds = Vec<u64>> {
     group: String,
     runs: usize,
-    /// Set apart by spaces. In JSON they are an array.
-    seeds: String,
+    /// An array in JSON. CSV has none, so there they are set apart by spaces.
+    seeds: Seeds,
     final_accuracy_mean: Option<f64>,
     final_accuracy_sd: Option<f64>,
     best_accuracy_mean: Option<f64>,
@@ -51,37 +53,35 @@ struct Line {
 
 pub fn run(args: &Args) -> Result<()> {
     let groups = groups::read(&args.runs).map_err(BadUsage)?;
-    let lines: Vec<Line> =
-        groups.iter().map(|group| Line::of(group, args.target_accuracy)).collect();
+    let summaries = groups.iter().map(|group| Summary::of(group, args.target_accuracy, identity));
+    let summaries: Vec<Summary> = summaries.collect();
 
     let folder = RunFolder::create(&args.out)?;
-    let as_text = |line: &Line| Line { group: csv_text(&line.group).into(), ..line.clone() };
+    let spaced = |seeds: Vec<u64>| Vec::from_iter(seeds.iter().map(u64::to_string)).join(" ");
+    let csv_row = |group: &Group| Summary {
+        group: csv_text(&group.name).into(),
+        ..Summary::of(group, args.target_accuracy, spaced)
+    };
     let accuracy = |row: &Row| Some(100.0 * row.accuracy?);
     let files = [
-        folder.write_csv("comparison.csv", lines.iter().map(as_text))?,
-        folder
-            .write("accuracy.svg", figure::draw(&groups, "test accuracy, %", 100.0, accuracy)?)?,
-        folder.write(
-            "loss.svg",
-            figure::draw(&groups, "test loss", f64::INFINITY, |row| row.loss)?,
-        )?,
+        folder.write_csv("comparison.csv", groups.iter().map(csv_row))?,
+        folder.write("accuracy.svg", draw(&groups, "test accuracy, %", 100.0, accuracy)?)?,
+        folder.write("loss.svg", draw(&groups, "test loss", f64::INFINITY, |row| row.loss)?)?,
     ];
     if args.json {
-        for (line, group) in lines.iter().zip(&groups) {
-            let mut row = serde_json::to_value(line)?;
-            row["seeds"] = group.runs.iter().map(|run| run.seed).collect();
-            output::print(output::json_row(&row)?)?;
+        for summary in &summaries {
+            output::print(output::json_row(summary)?)?;
         }
     } else {
-        output::print(table(&lines))?;
+        output::print(table(&summaries))?;
     }
     let files = files.map(|path| path.display().to_string()).join(", ");
     output::note(format_args!("wrote {}", printable(&files)));
     Ok(())
 }
 
-impl Line {
-    fn of(group: &Group, target: Option<f64>) -> Self {
+impl<Seeds> Summary<Seeds> {
+    fn of(group: &Group, target: Option<f64>, show_seeds: impl Fn(Vec<u64>) -> Seeds) -> Self {
         let spread = |value: &dyn Fn(&Run) -> Option<f64>| {
             let spread = Spread::of(&Vec::from_iter(group.runs.iter().filter_map(value)));
             (spread.map(|spread| spread.mean), spread.and_then(|spread| spread.deviation))
@@ -94,7 +94,7 @@ impl Line {
         Self {
             group: group.name.clone(),
             runs: group.runs.len(),
-            seeds: Vec::from_iter(group.runs.iter().map(|run| run.seed.to_string())).join(" "),
+            seeds: show_seeds(group.runs.iter().map(|run| run.seed).collect()),
             final_accuracy_mean,
             final_accuracy_sd,
             best_accuracy_mean,
@@ -118,24 +118,24 @@ impl Line {
     }
 }
 
-fn table(lines: &[Line]) -> Table {
+fn table(summaries: &[Summary]) -> Table {
     let percent = |share: f64| (share * 1e4).round() / 100.0;
-    let first = lines.first().and_then(|line| line.target_accuracy);
-    let same_target = lines.iter().all(|line| line.target_accuracy == first);
+    let first = summaries.first().and_then(|summary| summary.target_accuracy);
+    let same_target = summaries.iter().all(|summary| summary.target_accuracy == first);
     let rounds = match first {
         _ if !same_target => Some("rounds to own target".to_owned()),
         target => target.map(|target| format!("rounds to {} %", percent(target))),
     };
     let titles = ["group", "runs", "final accuracy, %", "best accuracy, %"];
     let mut table = Table::new(titles.into_iter().chain(rounds.as_deref()));
-    for line in lines {
+    for summary in summaries {
         let cells = [
-            line.group.clone(),
-            line.runs.to_string(),
-            plus_minus(line.final_accuracy_mean, line.final_accuracy_sd, 100.0, 2),
-            plus_minus(line.best_accuracy_mean, line.best_accuracy_sd, 100.0, 2),
+            summary.group.clone(),
+            summary.runs.to_string(),
+            plus_minus(summary.final_accuracy_mean, summary.final_accuracy_sd, 100.0, 2),
+            plus_minus(summary.best_accuracy_mean, summary.best_accuracy_sd, 100.0, 2),
         ];
-        table.row(cells.into_iter().chain(rounds.as_ref().map(|_| line.rounds_cell())));
+        table.row(cells.into_iter().chain(rounds.as_ref().map(|_| summary.rounds_cell())));
     }
     table
 }

@@ -10,6 +10,7 @@ use noderun::federated::{Grouping, Wire};
 
 use super::network::Kind;
 use super::partition::Partition;
+use super::ranges::{Parsed, below_one, not_negative, positive, share};
 use super::{data, speeds, strategy};
 
 const ABOUT: &str = "Train a classifier by federated averaging";
@@ -159,9 +160,8 @@ impl Options {
             let mut arguments = command.get_arguments();
             arguments.any(|arg| arg.get_long() == Some(name) && !arg.get_action().takes_values())
         };
-        let word = |(name, value): (&String, _)| match is_switch(name) {
-            true => format!("--{name}"),
-            false => format!("--{name}={value}"),
+        let word = |(name, value): (&String, _)| {
+            if is_switch(name) { format!("--{name}") } else { format!("--{name}={value}") }
         };
         let words: Vec<String> = typed.iter().map(word).collect();
         let options = command.try_get_matches_from(words).and_then(|m| Self::from_arg_matches(&m));
@@ -233,8 +233,6 @@ impl FromArgMatches for Args {
     }
 }
 
-type Parsed<T> = Result<T, &'static str>;
-
 fn count(text: &str) -> Parsed<usize> {
     let count = text.parse().ok().filter(|count| (1..=1_000_000_000).contains(count));
     count.ok_or("give a whole number from 1 to a billion")
@@ -251,31 +249,4 @@ fn widths(text: &str) -> Parsed<[usize; 2]> {
     let width = |text: &str| text.trim().parse().ok().filter(|width| (1..=1024).contains(width));
     let widths = text.split_once(',').and_then(|(a, b)| Some([width(a)?, width(b)?]));
     widths.ok_or("give two whole numbers from 1 to 1024, as 64,32")
-}
-
-fn number(text: &str, allowed: fn(f64) -> bool, advice: &'static str) -> Parsed<f64> {
-    text.parse()
-        .ok()
-        .filter(|&value: &f64| (value as f32).is_finite() && allowed(value))
-        .ok_or(advice)
-}
-
-pub fn share(text: &str) -> Parsed<f64> {
-    number(text, |value| value > 0.0 && value <= 1.0, "give a share above 0 and up to 1, as 0.97")
-}
-
-pub fn inner_share(text: &str) -> Parsed<f64> {
-    number(text, |value| value > 0.0 && value < 1.0, "give a share between 0 and 1, as 0.2")
-}
-
-pub fn below_one(text: &str) -> Parsed<f64> {
-    number(text, |value| (0.0..1.0).contains(&value), "give a number from 0 and below 1")
-}
-
-pub fn positive(text: &str) -> Parsed<f64> {
-    number(text, |value| value > 0.0, "give a finite number above 0")
-}
-
-pub fn not_negative(text: &str) -> Parsed<f64> {
-    number(text, |value| value >= 0.0, "give a finite number from 0")
 }

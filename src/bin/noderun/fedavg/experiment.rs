@@ -8,7 +8,7 @@ use noderun::federated::{Clients, Metrics, Round, Rounds, State, Task};
 
 use super::args::{FULL_BATCH, Options, Typed};
 use super::data::Dataset;
-use super::network::{Lesson, Network, Sgd};
+use super::network::{LocalTraining, Network, Sgd};
 use super::partition;
 use super::record::{DATA_DIGEST, Settings};
 use crate::output::name_of;
@@ -21,7 +21,7 @@ const PART_SAMPLES: usize = 60;
 
 /// A rank's place in the job. The launcher, which has none, checks what it can without.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct JobRank {
     pub rank: usize,
     pub ranks: usize,
 }
@@ -36,7 +36,7 @@ pub struct Experiment {
     /// Each client's training samples; none for a silo whose file is elsewhere.
     pub holdings: Vec<Vec<u32>>,
     pub settings: Settings,
-    seat: Option<Seat>,
+    job_rank: Option<JobRank>,
 }
 
 /// The settings that change neither the model nor what ranks must agree on. A resume may alter them.
@@ -44,18 +44,26 @@ const FREE_SETTINGS: [&str; 5] =
     ["data", "rounds", "target-accuracy", "evaluate-every", "grouping"];
 
 impl Experiment {
-    pub fn new(options: Options, typed: Typed, seat: Option<Seat>) -> Result<Self> {
+    pub fn new(options: Options, typed: Typed, job_rank: Option<JobRank>) -> Result<Self> {
         options.strategy.build()?;
         let (data, holdings) = match &options.silo_data {
-            Some(pattern) => own_silo(pattern, &options, seat)?,
-            None => share_out(&options, seat)?,
+            Some(pattern) => own_silo(pattern, &options, job_rank)?,
+            None => share_out(&options, job_rank)?,
         };
         let ids = match &data.owners {
             Some(owners) => owners.names.clone(),
             None => (0..holdings.len()).map(|client| client.to_string()).collect(),
         };
         let settings = settings(&options, &data, ids.len())?;
-        Ok(Self { typed: options.portable(typed)?, options, data, ids, holdings, settings, seat })
+        Ok(Self {
+            typed: options.portable(typed)?,
+            options,
+            data,
+            ids,
+            holdings,
+            settings,
+            job_rank,
+        })
     }
 
     pub fn network(&self) -> Result<Network> {
@@ -68,10 +76,11 @@ impl Experiment {
 
     pub fn rounds(&self, resumed: Option<State>) -> Result<Rounds<'_, Network>> {
         let (options, count) = (&self.options, self.ids.len());
-        let Seat { rank, ranks } = self.seat.unwrap_or(Seat { rank: 0, ranks: 1 });
-        let clients = match options.has_silos() {
-            true => Clients::silos(count, (rank..count).step_by(ranks)),
-            false => Clients::simulated(count),
+        let JobRank { rank, ranks } = self.job_rank.unwrap_or(JobRank { rank: 0, ranks: 1 });
+        let clients = if options.has_silos() {
+            Clients::silos(count, (rank..count).step_by(ranks))
+        } else {
+            Clients::simulated(count)
         };
         let tests = self.data.test.len();
         let parts = tests.div_ceil(PART_SAMPLES).min(TEST_PARTS);
@@ -100,7 +109,7 @@ impl Experiment {
             }
         }
         // A launcher does not know how many silos there will be; the ranks check the rest.
-        if self.seat.is_none() && counts_ranks(options) {
+        if self.job_rank.is_none() && counts_ranks(options) {
             return Ok(rounds);
         }
         if let Some(source) = &options.speeds {
@@ -117,16 +126,16 @@ impl Experiment {
             weight_decay: training.weight_decay as f32,
             proximal: task.proximal_mu as f32,
         };
-        let lesson =
-            Lesson { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed };
-        Metrics::new(samples.len()).mean("loss", network.train(&self.data.train, samples, lesson))
+        let local =
+            LocalTraining { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed };
+        Metrics::new(samples.len()).mean("loss", network.train(&self.data.train, samples, local))
     }
 
     fn test(&self, network: &mut Network, samples: &[u32]) -> Metrics {
         let (mut loss, mut right) = (0.0, 0.0);
-        network.test(&self.data.test, samples, |mark| {
-            loss += f64::from(mark.loss);
-            right += f64::from(mark.right);
+        network.test(&self.data.test, samples, |score| {
+            loss += f64::from(score.loss);
+            right += f64::from(score.right);
         });
         Metrics::new(samples.len()).total("accuracy", right).total("loss", loss)
     }
@@ -172,11 +181,12 @@ fn counts_ranks(options: &Options) -> bool {
     options.has_silos() && options.clients.is_none() && options.data.client_column.is_none()
 }
 
-fn share_out(options: &Options, seat: Option<Seat>) -> Result<(Dataset, Vec<Vec<u32>>)> {
+fn share_out(options: &Options, job_rank: Option<JobRank>) -> Result<(Dataset, Vec<Vec<u32>>)> {
     let data = Dataset::load(&options.data)?;
-    let clients = match counts_ranks(options) {
-        true => seat.map_or(1, |seat| seat.ranks),
-        false => options.clients.unwrap_or(DEFAULT_CLIENTS),
+    let clients = if counts_ranks(options) {
+        job_rank.map_or(1, |job_rank| job_rank.ranks)
+    } else {
+        options.clients.unwrap_or(DEFAULT_CLIENTS)
     };
     let holdings = match &data.owners {
         Some(owners) => partition::by_owner(&owners.of_sample, owners.names.len()),
@@ -188,17 +198,19 @@ fn share_out(options: &Options, seat: Option<Seat>) -> Result<(Dataset, Vec<Vec<
 fn own_silo(
     pattern: &Path,
     options: &Options,
-    seat: Option<Seat>,
+    job_rank: Option<JobRank>,
 ) -> Result<(Dataset, Vec<Vec<u32>>)> {
     let numbered = pattern.to_str().filter(|pattern| pattern.contains("{rank}"));
-    let path = match (numbered, seat) {
-        (Some(pattern), Some(seat)) => pattern.replace("{rank}", &seat.rank.to_string()).into(),
+    let path = match (numbered, job_rank) {
+        (Some(pattern), Some(job_rank)) => {
+            pattern.replace("{rank}", &job_rank.rank.to_string()).into()
+        }
         // Which files this host has is not known yet, so the common one stands in for them.
         (Some(_), None) => options.data.test_data.clone().unwrap_or_default(),
         (None, _) => PathBuf::from(pattern),
     };
     let data = Dataset::load_silo(&path, &options.data)?;
-    let Seat { rank, ranks } = seat.unwrap_or(Seat { rank: 0, ranks: 1 });
+    let JobRank { rank, ranks } = job_rank.unwrap_or(JobRank { rank: 0, ranks: 1 });
     ensure!(rank < ranks, "RANK is {rank}, but WORLD_SIZE is {ranks}");
     let mut holdings = vec![Vec::new(); ranks];
     holdings[rank].extend(0..data.train.len() as u32);

@@ -7,10 +7,12 @@ mod folder;
 mod network;
 mod partition;
 mod random;
+mod ranges;
 pub mod record;
 mod report;
 mod reporter;
 mod resume;
+mod shape;
 mod speeds;
 mod strategy;
 
@@ -20,9 +22,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use noderun::{Error, Node};
 
-pub use self::args::{Args, share};
+pub use self::args::Args;
 pub use self::experiment::default_settings;
-use self::experiment::{Experiment, Seat};
+use self::experiment::{Experiment, JobRank};
+pub use self::ranges::share;
 use self::reporter::Reporter;
 pub use self::strategy::STRATEGY_SETTINGS;
 use crate::output;
@@ -34,9 +37,10 @@ pub fn check(args: &Args, run_dir: Option<&Path>, host: usize, hosts: usize) -> 
     experiment.rounds(None)?.check()?;
     let done = resume::check(&experiment, args, run_dir, hosts)?;
     if host == 0 {
-        let lines =
-            experiment.describe().chain(done.map(|done| format!("continuing after round {done}")));
-        lines.for_each(|line| output::note(output::printable(&line)));
+        let continuing = done.map(|done| format!("continuing after round {done}"));
+        for line in experiment.describe().chain(continuing) {
+            output::note(output::printable(&line));
+        }
     }
     Ok(())
 }
@@ -44,18 +48,20 @@ pub fn check(args: &Args, run_dir: Option<&Path>, host: usize, hosts: usize) -> 
 /// Runs as one rank.
 pub fn run(args: &Args) -> Result<()> {
     // All reading comes before joining, so that a restarted rank does not hold up the others.
-    let seat =
-        Seat { rank: variable("RANK").unwrap_or(0), ranks: variable("WORLD_SIZE").unwrap_or(1) };
-    let experiment = prepare(args, Some(seat))?;
+    let job_rank =
+        JobRank { rank: variable("RANK").unwrap_or(0), ranks: variable("WORLD_SIZE").unwrap_or(1) };
+    let experiment = prepare(args, Some(job_rank))?;
     let mut network = experiment.network()?;
     let folder = std::env::var_os("NODERUN_RUN_DIR").map(PathBuf::from);
     let folder = folder.context("NODERUN_RUN_DIR is not set; name a folder with --run-dir")?;
     let saved = resume::saved_state(args, Some(&folder))?.map(|(_, state)| state);
-    experiment.data.silo_remarks.iter().for_each(|line| output::note(output::printable(line)));
+    for line in &experiment.data.silo_remarks {
+        output::note(output::printable(line));
+    }
     let reporter = RefCell::new(Reporter::new(&experiment, folder, args));
     let rounds = experiment
         .rounds(saved)?
-        .stop_when(|round| experiment.ends_with(round) || reporter.borrow().is_unheard())
+        .stop_when(|round| experiment.ends_with(round) || reporter.borrow().is_pipe_closed())
         .on_round(|round, state| Ok(reporter.borrow_mut().round(round, state)?))
         .on_finish(|state| Ok(reporter.borrow_mut().finish(state)?));
 
@@ -65,14 +71,14 @@ pub fn run(args: &Args) -> Result<()> {
         Err(Error::Federated(_)) if node.rank() != 0 && !node.is_elastic() => return Ok(()),
         ran => ran.and_then(|_| node.finish())?,
     }
-    ensure!(!reporter.borrow().is_unheard(), output::ClosedPipe);
+    ensure!(!reporter.borrow().is_pipe_closed(), output::ClosedPipe);
     Ok(())
 }
 
 /// Reads the data.
-fn prepare(args: &Args, seat: Option<Seat>) -> Result<Experiment> {
+fn prepare(args: &Args, job_rank: Option<JobRank>) -> Result<Experiment> {
     let (options, typed) = resume::options(args)?;
-    Experiment::new(options, typed, seat)
+    Experiment::new(options, typed, job_rank)
 }
 
 fn variable(name: &str) -> Option<usize> {

@@ -99,7 +99,9 @@ impl Partition {
 /// Each client's samples, where the data name the clients.
 pub fn by_owner(owner_of_sample: &[u32], clients: usize) -> Vec<Vec<u32>> {
     let mut held = vec![Vec::new(); clients];
-    owner_of_sample.iter().zip(0..).for_each(|(&owner, sample)| held[owner as usize].push(sample));
+    for (&owner, sample) in owner_of_sample.iter().zip(0..) {
+        held[owner as usize].push(sample);
+    }
     held
 }
 
@@ -125,14 +127,15 @@ fn dirichlet(classes: &[&[u32]], clients: usize, alpha: f64, random: &mut Random
     for _ in 0..(10_000_000 / (clients * classes.len())).clamp(1, DRAWS) {
         held = vec![Vec::new(); clients];
         for class in classes {
-            let mut draw = |held: &Vec<u32>| match held.len() * clients < samples {
-                true => random.log_gamma(alpha),
-                false => f64::NEG_INFINITY,
-            };
-            let logs: Vec<f64> = held.iter().map(&mut draw).collect();
+            let is_full = |held: &Vec<u32>| held.len() * clients >= samples;
+            let draw =
+                |held| if is_full(held) { f64::NEG_INFINITY } else { random.log_gamma(alpha) };
+            let logs: Vec<f64> = held.iter().map(draw).collect();
             let top = logs.iter().copied().fold(f64::MIN, f64::max);
             let shares: Vec<f64> = logs.iter().map(|log| (log - top).exp()).collect();
-            held.iter_mut().zip(cut(class, &shares, 0)).for_each(|(held, more)| held.extend(more));
+            for (held, more) in held.iter_mut().zip(cut(class, &shares, 0)) {
+                held.extend(more);
+            }
         }
         if held.iter().all(|held| held.len() >= least) {
             return held;

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::data::{Dataset, Scaling};
-use super::network::{Shape, Volume};
+use super::shape::{Shape, Volume};
 
 pub const MANIFEST: &str = "settings.json";
 pub const INPUTS: &str = "inputs.json";
@@ -159,6 +159,7 @@ impl Row {
 impl Outcome {
     pub fn of(rows: &[Row], target: Option<f64>, model_sha256: String) -> Self {
         let best = best(rows);
+        let simulated = rows.iter().filter_map(|row| row.simulated_seconds);
         Self {
             rounds: rows.last().map_or(0, |row| row.round),
             accuracy: rows.iter().rev().find_map(|row| row.accuracy),
@@ -166,10 +167,7 @@ impl Outcome {
             best_round: best.map(|(round, _)| round),
             rounds_to_target: target.and_then(|target| rounds_to(target, rows)),
             total_seconds: rows.iter().map(|row| row.seconds).sum(),
-            total_simulated_seconds: rows
-                .iter()
-                .filter_map(|row| row.simulated_seconds)
-                .reduce(|a, b| a + b),
+            total_simulated_seconds: simulated.reduce(|a, b| a + b),
             model_sha256,
         }
     }

@@ -128,7 +128,9 @@ fn ranks(state: &State) -> Vec<Value> {
         ];
         *rounds += 1;
         *clients += rank.clients;
-        seconds.iter_mut().zip(spent).for_each(|(total, spent)| *total += spent);
+        for (total, spent) in seconds.iter_mut().zip(spent) {
+            *total += spent;
+        }
     }
     let longest = totals.values().map(|total| total.2.iter().sum()).fold(1e-9, f64::max);
     let row = |(rank, (rounds, clients, seconds)): (usize, (_, _, [f64; 4]))| {

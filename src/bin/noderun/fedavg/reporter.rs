@@ -32,7 +32,7 @@ pub struct Reporter<'a> {
     progress: Option<Progress>,
     next_save: Instant,
     next_note: Instant,
-    unheard: bool,
+    is_pipe_closed: bool,
 }
 
 impl<'a> Reporter<'a> {
@@ -45,7 +45,7 @@ impl<'a> Reporter<'a> {
             progress: None,
             next_save: now,
             next_note: now + NOTE_INTERVAL,
-            unheard: false,
+            is_pipe_closed: false,
         }
     }
 
@@ -100,13 +100,13 @@ impl<'a> Reporter<'a> {
     }
 
     /// Whether the reader of stdout has gone, which ends the run at a checkpoint.
-    pub fn is_unheard(&self) -> bool {
-        self.unheard
+    pub fn is_pipe_closed(&self) -> bool {
+        self.is_pipe_closed
     }
 
     fn print(&mut self, text: impl Display) -> Result<()> {
         match output::print(text) {
-            Err(error) if error.is::<ClosedPipe>() => self.unheard = true,
+            Err(error) if error.is::<ClosedPipe>() => self.is_pipe_closed = true,
             printed => printed?,
         }
         Ok(())
@@ -168,11 +168,8 @@ impl<'a> Reporter<'a> {
 fn client_rows(experiment: &Experiment) -> impl Iterator<Item = [String; 3]> {
     let rows = experiment.ids.iter().enumerate().flat_map(move |(client, id)| {
         experiment.label_mix(client).into_iter().map(move |(class, samples)| {
-            [
-                csv_text(id).into(),
-                csv_text(&experiment.data.classes[class]).into(),
-                samples.to_string(),
-            ]
+            let class = csv_text(&experiment.data.classes[class]);
+            [csv_text(id).into(), class.into(), samples.to_string()]
         })
     });
     [["client", "class", "samples"].map(String::from)].into_iter().chain(rows)

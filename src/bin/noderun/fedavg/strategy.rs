@@ -6,7 +6,7 @@ use noderun::federated::{
     FedAdam, FedAvg, FedAvgM, FedProx, FedYogi, Median, Strategy, TrimmedMean, Weighting,
 };
 
-use super::args::{below_one, not_negative, positive};
+use super::ranges::{below_one, not_negative, positive};
 use crate::output::name_of;
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -92,28 +92,24 @@ impl Options {
                 Box::new(default$(.$field(take($option, default.$field)))*)
             }};
         }
+        macro_rules! adaptive {
+            ($Strategy:ident) => {
+                set_up!($Strategy {
+                    learning_rate: "server-lr",
+                    beta1: "beta1",
+                    beta2: "beta2",
+                    tau: "tau"
+                })
+            };
+        }
         let strategy: Box<dyn Strategy> = match self.strategy {
             Name::Fedavg => Box::new(FedAvg),
             Name::Fedavgm => {
                 set_up!(FedAvgM { learning_rate: "server-lr", momentum: "server-momentum" })
             }
             Name::Fedprox => set_up!(FedProx { mu: "mu" }),
-            Name::Fedadam => {
-                set_up!(FedAdam {
-                    learning_rate: "server-lr",
-                    beta1: "beta1",
-                    beta2: "beta2",
-                    tau: "tau"
-                })
-            }
-            Name::Fedyogi => {
-                set_up!(FedYogi {
-                    learning_rate: "server-lr",
-                    beta1: "beta1",
-                    beta2: "beta2",
-                    tau: "tau"
-                })
-            }
+            Name::Fedadam => adaptive!(FedAdam),
+            Name::Fedyogi => adaptive!(FedYogi),
             Name::Median => Box::new(Median),
             Name::TrimmedMean => set_up!(TrimmedMean { fraction: "trim" }),
         };

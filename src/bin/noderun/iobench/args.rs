@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use noderun::iobench::{Direction, Engine, Plan, Setting, Size};
+use noderun_actors::files::{Fallback, decode_text};
 
 const MAX_CONFIG_BYTES: u64 = 1 << 20;
 const AFTER_HELP: &str = "\
@@ -120,12 +121,5 @@ pub fn read_text(path: &Path, max_bytes: u64) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?.take(max_bytes + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= max_bytes, "the file is larger than {} MiB", max_bytes >> 20);
-    let utf16 = |pairs: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&pairs.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    Ok(match &bytes[..] {
-        [0xff, 0xfe, pairs @ ..] => utf16(pairs, u16::from_le_bytes),
-        [0xfe, 0xff, pairs @ ..] => utf16(pairs, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => String::from_utf8_lossy(text).into_owned(),
-    })
+    Ok(decode_text(bytes, Fallback::None))
 }

@@ -7,14 +7,14 @@ use std::time::Duration;
 use noderun::iobench::{Plan, Report, Sweep};
 use noderun::{Group, Node};
 
-use super::results::{Entry, Host};
+use super::results::{Entry, HostResults};
 use super::{Args, logs};
 use crate::output::{self, Progress};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs `plan` on every host. All other ranks must be in [`stand_by`].
-pub fn lead(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<Host>> {
+pub fn lead(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostResults>> {
     let hosts = follow_all(node, plan, args);
     // After an error too, or the others would fail first and hide it.
     let released = node.world().broadcast_value(&mut true, 0);
@@ -23,7 +23,7 @@ pub fn lead(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<Host>> 
     Ok(hosts)
 }
 
-fn follow_all(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<Host>> {
+fn follow_all(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostResults>> {
     let sweeps = node.sweep_hosts(plan)?;
     let names = folder_names(sweeps.iter().map(|sweep| (sweep.host(), sweep.rank())));
     let alone = sweeps.len() == 1;
@@ -32,7 +32,9 @@ fn follow_all(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<Host>
         Follower { sweep, name, log_dir, logged: Vec::new() }
     };
     let mut followers: Vec<_> = sweeps.into_iter().zip(names).map(follow).collect();
-    followers.iter().for_each(|follower| follower.announce(plan));
+    for follower in &followers {
+        follower.announce(plan);
+    }
 
     let progress = Progress::new("run", plan.total_runs() as u64);
     let mut ended = false;
@@ -84,10 +86,10 @@ impl Follower<'_> {
                 "on {name}, --io-size is too small to fill the queue in {count} of {all} settings"
             ));
         }
-        if let strangers @ 1.. = logs::count_strangers(&self.log_dir, plan) {
-            let (folder, plural) = (self.log_dir.display(), if strangers > 1 { "s" } else { "" });
+        if let count @ 1.. = logs::count_leftovers(&self.log_dir, plan) {
+            let (folder, logs) = (self.log_dir.display(), output::counted(count, "log"));
             output::warn(format_args!(
-                "{folder} also holds {strangers} log{plural} of an earlier sweep, which a summary would mix in"
+                "{folder} also holds {logs} of an earlier sweep, which a summary would mix in"
             ));
         }
         if !storage.cpus.is_empty() {
@@ -113,9 +115,9 @@ impl Follower<'_> {
         Ok(ended?)
     }
 
-    fn into_host(self) -> Host {
+    fn into_host(self) -> HostResults {
         let Report { storage, runs, .. } = self.sweep.report();
-        Host::new(self.name, runs.iter().map(|run| Entry::new(run, storage)).collect())
+        HostResults::new(self.name, runs.iter().map(|run| Entry::new(run, storage)).collect())
     }
 }
 

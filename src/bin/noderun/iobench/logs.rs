@@ -11,8 +11,8 @@ use anyhow::{Context, bail, ensure};
 use noderun::iobench::{Direction, Plan, Run, Setting, Storage};
 
 use super::args::read_text;
-use super::results::{Entry, Host};
-use crate::output::{self, RunFolder};
+use super::results::{Entry, HostResults};
+use crate::output::{self, RunFolder, file_name};
 
 const FORMAT: u32 = 1;
 const MAX_LOG_BYTES: u64 = 16 << 20;
@@ -64,23 +64,19 @@ fn render(host: &str, run: &Run, storage: &Storage) -> String {
 }
 
 /// The number of logs under `root` that `plan` will not replace.
-pub fn count_strangers(root: &Path, plan: &Plan) -> usize {
+pub fn count_leftovers(root: &Path, plan: &Plan) -> usize {
     let planned = DIRECTIONS.into_iter().zip([plan.read, plan.write]).filter(|&(_, on)| on);
     let names =
         |(direction, _)| plan.settings.iter().map(move |setting| setting.log_name(direction));
     let names: BTreeSet<_> = planned.flat_map(names).collect();
-    let present = DIRECTIONS
-        .into_iter()
-        .flat_map(|direction| list(&subfolder(root, direction)).unwrap_or_default());
-    present
-        .map(|path| file_name(&path))
-        .filter(|name| Setting::from_log_name(name).is_some() && !names.contains(name))
-        .count()
+    let listed = DIRECTIONS.map(|direction| list(&subfolder(root, direction)).unwrap_or_default());
+    let present = listed.iter().flatten().map(|path| file_name(path));
+    present.filter(|name| Setting::from_log_name(name).is_some() && !names.contains(name)).count()
 }
 
 /// Logs that were read back, and what was wrong with the files that were skipped.
 pub struct Archive {
-    pub hosts: Vec<Host>,
+    pub hosts: Vec<HostResults>,
     pub skipped: Vec<String>,
 }
 
@@ -99,10 +95,8 @@ impl Archive {
         match &mut archive.hosts[..] {
             [] => {
                 archive.warn();
-                bail!(
-                    "{} holds no log with a speed; give the --log-dir of a sweep",
-                    root.display()
-                );
+                let root = root.display();
+                bail!("{root} holds no log with a speed; give the --log-dir of a sweep");
             }
             // Several are told apart by their folders, which may all be from one host.
             [only] => {
@@ -117,7 +111,9 @@ impl Archive {
 
     /// Says what was skipped.
     pub fn warn(&self) {
-        self.skipped.iter().for_each(|problem| output::warn(output::printable(problem)));
+        for problem in &self.skipped {
+            output::warn(output::printable(problem));
+        }
     }
 
     fn read_host(&mut self, root: &Path, loose: &[PathBuf]) {
@@ -143,21 +139,16 @@ impl Archive {
         }
         if !entries.is_empty() {
             let name = file_name(&root.canonicalize().unwrap_or_default());
-            self.hosts.push(Host::new(name, entries.into_values().collect()));
+            self.hosts.push(HostResults::new(name, entries.into_values().collect()));
         }
     }
 }
 
 fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
-    let mut paths = fs::read_dir(folder)?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<std::io::Result<Vec<_>>>()?;
+    let paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path()));
+    let mut paths = paths.collect::<std::io::Result<Vec<_>>>()?;
     paths.sort();
     Ok(paths)
-}
-
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn read_log(path: &Path) -> anyhow::Result<Entry> {
@@ -175,25 +166,20 @@ fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<E
         matching.map(|(_, value)| value.trim()).collect()
     };
     let text = |label: &str| values(label).first().map(|&value| value.to_owned());
-    let micros = |label| {
-        text(label)
-            .and_then(|value| quantity(&value, "sec").ok())
-            .map(|seconds| (seconds * 1e9).round() / 1e3)
-    };
+    let seconds = |label| quantity(&text(label)?, "sec").ok();
+    let micros = |label| seconds(label).map(|seconds| (seconds * 1e9).round() / 1e3);
 
     if let Some(format) = text("Log Format").filter(|format| *format != FORMAT.to_string()) {
         bail!("its format is {format}, and this noderun reads {FORMAT}; use a newer noderun");
     }
     let label = format!("E2E {} Speed", title(direction));
     let speed = text(&label).with_context(|| format!("it has no line `{label} = ...`"))?;
+    let repeats = values("Repeat Speed").into_iter().map(|value| quantity(value, "GiB/s"));
     Ok(Entry {
         direction,
         setting,
         gib_per_s: quantity(&speed, "GB/sec")?,
-        repeats: values("Repeat Speed")
-            .iter()
-            .map(|value| quantity(value, "GiB/s"))
-            .collect::<Result<_, _>>()?,
+        repeats: repeats.collect::<Result<_, _>>()?,
         median_us: micros("Median Request Latency"),
         p99_us: micros("P99 Request Latency"),
         host: text("Host"),
@@ -206,13 +192,11 @@ fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<E
 
 /// The unit must be there: without it the line may have been cut off in mid-number.
 fn quantity(value: &str, unit: &str) -> anyhow::Result<f64> {
-    let number = value
-        .split_once(char::is_whitespace)
-        .filter(|(_, rest)| rest.trim().eq_ignore_ascii_case(unit));
-    let number = number.and_then(|(number, _)| number.parse().ok());
-    number
-        .filter(|number| (1e-12..1e12).contains(number))
-        .with_context(|| format!("{value:?} is not a positive number of {unit}"))
+    let (number, rest) = value.split_once(char::is_whitespace).unwrap_or_default();
+    let is_sound =
+        |number: &f64| rest.trim().eq_ignore_ascii_case(unit) && (1e-12..1e12).contains(number);
+    let number = number.parse().ok().filter(is_sound);
+    number.with_context(|| format!("{value:?} is not a positive number of {unit}"))
 }
 
 #[cfg(test)]

@@ -20,7 +20,7 @@ pub use args::Args;
 
 use crate::output::{self, RunFolder};
 use logs::Archive;
-use results::Host;
+use results::HostResults;
 
 /// Refuses bad input on the launcher, before any rank starts.
 pub fn check(args: &Args) -> anyhow::Result<()> {
@@ -79,15 +79,13 @@ fn read_archive(args: &Args) -> anyhow::Result<Archive> {
             !host.entries.is_empty()
         });
         let folder = args.log_dir.display();
-        ensure!(
-            !archive.hosts.is_empty(),
-            "{folder} holds no {direction} log; try the other --metric"
-        );
+        let is_empty = archive.hosts.is_empty();
+        ensure!(!is_empty, "{folder} holds no {direction} log; try the other --metric");
     }
     Ok(archive)
 }
 
-fn present(mut hosts: Vec<Host>, subject: &str, args: &Args) -> anyhow::Result<()> {
+fn present(mut hosts: Vec<HostResults>, subject: &str, args: &Args) -> anyhow::Result<()> {
     results::flag_slow_hosts(&mut hosts);
     // Neither a full disk nor a closed pipe may cost the other's copy of the results.
     let page = RunFolder::from_env().and_then(|folder| report::write(&folder, subject, &hosts));

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use noderun::iobench::{Direction, Setting};
 use serde_json::{Value, json};
 
-use super::results::{Host, speed};
+use super::results::{HostResults, speed};
 use super::tables::{self, Key, show_speed};
 use crate::output::{RunFolder, chart, csv_text, page};
 
@@ -15,19 +15,15 @@ const FORMAT: u32 = 1;
 const MAX_CELLS: usize = 16_384;
 
 /// Writes all three, and returns the path of the page. `subject` says what was measured.
-pub fn write(folder: &RunFolder, subject: &str, hosts: &[Host]) -> anyhow::Result<PathBuf> {
+pub fn write(folder: &RunFolder, subject: &str, hosts: &[HostResults]) -> anyhow::Result<PathBuf> {
     let entries =
         || hosts.iter().flat_map(|host| host.entries.iter().map(move |entry| (host, entry)));
-    folder.write_csv(
-        "results.csv",
-        entries().map(|(host, entry)| entry.row(&csv_text(&host.name))),
-    )?;
+    let rows = entries().map(|(host, entry)| entry.row(&csv_text(&host.name)));
+    folder.write_csv("results.csv", rows)?;
     let runs: Vec<_> = entries().map(|(host, entry)| entry.row(&host.name)).collect();
-    let verdicts: Vec<_> = hosts.iter().map(Host::verdict).collect();
-    folder.write_json(
-        "results.json",
-        &json!({ "version": FORMAT, "hosts": verdicts, "runs": runs }),
-    )?;
+    let verdicts: Vec<_> = hosts.iter().map(HostResults::verdict).collect();
+    let results = json!({ "version": FORMAT, "hosts": verdicts, "runs": runs });
+    folder.write_json("results.json", &results)?;
 
     let data = json!({
         "subject": subject,
@@ -37,7 +33,7 @@ pub fn write(folder: &RunFolder, subject: &str, hosts: &[Host]) -> anyhow::Resul
     folder.write("report.html", page(include_str!("report.html"), &data)?)
 }
 
-fn section(host: &Host) -> Value {
+fn section(host: &HostResults) -> Value {
     let headline = |direction| json!({ "direction": direction, "speed": show_speed(host.best_speed(direction)) });
     let directions = || host.directions().into_iter();
     json!({
@@ -56,7 +52,7 @@ fn section(host: &Host) -> Value {
 }
 
 /// Block size and depth run down the side, and the other keys that vary along the top.
-fn heat_map(host: &Host, direction: Direction) -> Option<Value> {
+fn heat_map(host: &HostResults, direction: Direction) -> Option<Value> {
     let keys = tables::telling_keys(host);
     let (side, top) = keys.split_at(2);
     let along = |keys: &[Key], setting: &Setting| {

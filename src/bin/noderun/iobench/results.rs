@@ -81,7 +81,7 @@ impl Entry {
 }
 
 /// One host's sweep. It has at least one entry.
-pub struct Host {
+pub struct HostResults {
     pub name: String,
     pub entries: Vec<Entry>,
     pub ranking: Ranking,
@@ -89,7 +89,7 @@ pub struct Host {
     pub slow: Option<String>,
 }
 
-impl Host {
+impl HostResults {
     pub fn new(name: String, entries: Vec<Entry>) -> Self {
         let ranking = rank(entries.iter().map(|entry| Speed {
             direction: entry.direction,
@@ -165,7 +165,7 @@ pub fn speed(place: &Place, direction: Direction) -> Option<f64> {
 }
 
 /// Compares each host's best speeds with the others'. A cache is never held against a drive.
-pub fn flag_slow_hosts(hosts: &mut [Host]) {
+pub fn flag_slow_hosts(hosts: &mut [HostResults]) {
     let cached: Vec<_> = hosts.iter().map(|host| host.cached().is_some()).collect();
     for index in 0..hosts.len() {
         let lag = |direction| {

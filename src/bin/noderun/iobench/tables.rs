@@ -7,7 +7,7 @@ use noderun::iobench::{Direction, Setting};
 use noderun_actors::units::show_duration;
 use serde::Serialize;
 
-use super::results::{Host, speed};
+use super::results::{HostResults, speed};
 use crate::output::Table;
 
 /// A key of the sweep: its short heading, and its value as a number to sort by and as text.
@@ -31,7 +31,7 @@ fn switch(on: bool) -> (u64, String) {
 }
 
 /// The keys that tell a host's settings apart. Block size and depth are always among them.
-pub fn telling_keys(host: &Host) -> Vec<Key> {
+pub fn telling_keys(host: &HostResults) -> Vec<Key> {
     let (always, others) = KEYS.split_at(2);
     let varies = |(_, value): &&Key| {
         host.entries.windows(2).any(|pair| value(&pair[0].setting) != value(&pair[1].setting))
@@ -56,7 +56,7 @@ impl Grid {
     }
 }
 
-pub fn ranking(host: &Host) -> Grid {
+pub fn ranking(host: &HostResults) -> Grid {
     let (keys, directions) = (telling_keys(host), host.directions());
     let entries: BTreeMap<_, _> =
         host.entries.iter().map(|entry| ((entry.direction, entry.setting.key()), entry)).collect();
@@ -76,26 +76,19 @@ pub fn ranking(host: &Host) -> Grid {
         for &direction in &directions {
             let entry = entries[&(direction, place.setting.key())];
             row.push(show_speed(speed(place, direction)));
-            row.extend(
-                [entry.median_us, entry.p99_us].into_iter().filter(|_| timed).map(show_latency),
-            );
+            let latencies = [entry.median_us, entry.p99_us].into_iter().filter(|_| timed);
+            row.extend(latencies.map(show_latency));
         }
-        let remark = if number == 1 {
-            "best"
-        } else if place.tied {
-            "tie"
-        } else {
-            ""
-        };
-        row.push(remark.to_owned());
+        let remark = if place.tied { "tie" } else { "" };
+        row.push(if number == 1 { "best" } else { remark }.to_owned());
         row
     });
     Grid { header, rows: rows.collect() }
 }
 
-pub fn hosts(hosts: &[Host]) -> Grid {
+pub fn hosts(hosts: &[HostResults]) -> Grid {
     let header = ["host", "best setting", "engine", "read GiB/s", "write GiB/s", ""];
-    let row = |host: &Host| {
+    let row = |host: &HostResults| {
         let remarks = [host.cached().map(|_| "cached"), host.slow.as_ref().map(|_| "slow")];
         vec![
             host.name.clone(),
@@ -110,21 +103,19 @@ pub fn hosts(hosts: &[Host]) -> Grid {
 }
 
 /// What a reader must know before trusting a host's figures.
-pub fn cautions(host: &Host) -> Vec<String> {
+pub fn cautions(host: &HostResults) -> Vec<String> {
     let cached = host
         .cached()
-        .map(|reason| format!("These figures are cached, and not a drive's speed: {reason}."));
+        .map(|why| format!("These figures are cached, and not a drive's speed: {why}."));
     let fallback = host.fallback().map(|reason| format!("The engine is pread, because {reason}."));
     let slow = host.slow.as_ref().map(|lag| format!("{} is slow: it {lag}.", host.name));
-    let unranked = host
-        .best()
-        .is_none()
-        .then(|| "No setting was measured in both directions, so none is recommended.".to_owned());
+    let unranked = "No setting was measured in both directions, so none is recommended.";
+    let unranked = host.best().is_none().then(|| unranked.to_owned());
     [cached, fallback, slow, unranked].into_iter().flatten().collect()
 }
 
 /// How sure the first place is.
-pub fn certainty(host: &Host) -> Option<String> {
+pub fn certainty(host: &HostResults) -> Option<String> {
     let rivals = host.ranking.places.get(1..).filter(|rivals| !rivals.is_empty())?;
     let Some(noise) = host.ranking.noise else {
         return Some(
@@ -161,6 +152,6 @@ fn show_latency(micros: Option<f64>) -> String {
 }
 
 /// The block to paste into a DeepSpeed configuration.
-pub fn aio_block(host: &Host) -> Option<String> {
+pub fn aio_block(host: &HostResults) -> Option<String> {
     Some(format!("{:#}", serde_json::json!({ "aio": host.aio()? })))
 }

@@ -2,14 +2,14 @@
 
 use noderun::iobench::{Direction, Setting};
 
-use super::results::Host;
+use super::results::HostResults;
 use super::tables;
 use crate::output::{print, printable};
 
 const ROWS_FOR_ONE_HOST: usize = 32;
 const ROWS_FOR_EACH_OF_MANY: usize = 5;
 
-pub fn print_results(hosts: &[Host]) -> anyhow::Result<()> {
+pub fn print_results(hosts: &[HostResults]) -> anyhow::Result<()> {
     if let [host] = hosts {
         return print_host(host, ROWS_FOR_ONE_HOST);
     }
@@ -21,7 +21,7 @@ pub fn print_results(hosts: &[Host]) -> anyhow::Result<()> {
     print(tables::hosts(hosts).for_terminal(usize::MAX))
 }
 
-fn print_host(host: &Host, max_rows: usize) -> anyhow::Result<()> {
+fn print_host(host: &HostResults, max_rows: usize) -> anyhow::Result<()> {
     print(tables::ranking(host).for_terminal(max_rows))?;
     if let more @ 1.. = host.ranking.places.len().saturating_sub(max_rows) {
         print(format_args!("... and {more} more in the report"))?;
@@ -38,17 +38,14 @@ fn print_host(host: &Host, max_rows: usize) -> anyhow::Result<()> {
 }
 
 /// DeepSpeed's summary: a Python tuple of each log's setting, and its speed.
-pub fn print_metric(hosts: &[Host]) -> anyhow::Result<()> {
+pub fn print_metric(hosts: &[HostResults]) -> anyhow::Result<()> {
     for host in hosts {
         if hosts.len() > 1 {
             print(format_args!("Host {}", printable(&host.name)))?;
         }
         for entry in &host.entries {
-            print(format_args!(
-                "{} = {:?}",
-                tuple(entry.direction, &entry.setting),
-                entry.gib_per_s
-            ))?;
+            let setting = tuple(entry.direction, &entry.setting);
+            print(format_args!("{setting} = {:?}", entry.gib_per_s))?;
         }
     }
     Ok(())

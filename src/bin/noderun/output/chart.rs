@@ -9,7 +9,7 @@ pub struct Axis {
     pub start: f64,
     pub end: f64,
     pub ticks: Vec<Tick>,
-    /// The values at both ends, or their logarithms.
+    /// The values at both ends.
     span: (f64, f64),
 }
 

@@ -8,6 +8,7 @@ mod table;
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::path::Path;
 
 use anyhow::Context;
 use clap::ValueEnum;
@@ -61,6 +62,16 @@ pub fn note(text: impl Display) {
 /// Prints a warning on stderr.
 pub fn warn(text: impl Display) {
     note(format_args!("noderun: warning: {text}"));
+}
+
+/// A number with its noun, as `1 rank` or `4 ranks`.
+pub fn counted(number: usize, noun: impl Display) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A path's last part.
+pub fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// The name by which the command line knows a choice.

@@ -27,9 +27,9 @@ impl Progress {
         Self(bar)
     }
 
-    /// For the ranks that do not draw.
-    pub fn hidden() -> Self {
-        Self(ProgressBar::hidden())
+    /// For code that every rank runs, of which only one draws.
+    pub fn shown_if(is_shown: bool, label: &str, total: u64) -> Self {
+        if is_shown { Self::new(label, total) } else { Self(ProgressBar::hidden()) }
     }
 
     pub fn set(&self, done: u64, message: &str) {

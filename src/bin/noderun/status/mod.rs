@@ -9,7 +9,7 @@ use noderun_actors::environment::{Address, LAUNCHER};
 use noderun_actors::worker::status::{self, Door, Status};
 use noderun_launcher::BadUsage;
 
-use self::rows::Job;
+use self::rows::JobRow;
 use crate::output;
 
 #[derive(Debug, clap::Args)]
@@ -32,9 +32,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let statuses = if args.rendezvous.is_empty() { ask_here(args.pid)? } else { ask_at(args)? };
     for (index, (pid, status)) in statuses.iter().enumerate() {
-        let job = Job::new(status, *pid);
+        let job = JobRow::new(status, *pid);
         if args.json {
-            output::print_json(&job)?;
+            output::print(output::json_row(&job)?)?;
             job.members.iter().try_for_each(output::print_json)?;
         } else {
             let gap = if index > 0 { "\n" } else { "" };
@@ -65,7 +65,11 @@ fn ask_here(pid: Option<u32>) -> Result<Vec<(Option<u32>, Status)>> {
         }
     }
     match (statuses.is_empty(), complaints.is_empty(), pid) {
-        (false, ..) => complaints.iter().for_each(output::warn),
+        (false, ..) => {
+            for complaint in &complaints {
+                output::warn(complaint);
+            }
+        }
         (true, false, _) => bail!(
             "{}. If it is stopped or swapping, ask on another of the job's hosts",
             complaints.join("; ")

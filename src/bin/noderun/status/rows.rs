@@ -7,13 +7,9 @@ use noderun_actors::worker::status::{Snapshot, Status};
 use noderun_actors::{Member, NodeId, Role, Roster};
 use serde::Serialize;
 
-/// Of the JSON rows. It rises only if a field changes its meaning.
-const VERSION: u32 = 1;
-
 /// The first row of each job.
 #[derive(Default, Serialize)]
-pub struct Job {
-    pub version: u32,
+pub struct JobRow {
     /// Absent until the hosts have met.
     pub job: Option<String>,
     /// The process that was asked, if on this host.
@@ -32,12 +28,12 @@ pub struct Job {
     pub losses: Vec<String>,
     pub failure: Option<String>,
     #[serde(skip)]
-    pub members: Vec<Row>,
+    pub members: Vec<MemberRow>,
 }
 
 /// One member, or a rank that only its launcher knows.
 #[derive(Default, Serialize)]
-pub struct Row {
+pub struct MemberRow {
     pub role: &'static str,
     pub rank: Option<usize>,
     pub host: String,
@@ -72,11 +68,11 @@ pub struct Link {
     pub packet_bytes: Option<u32>,
 }
 
-impl Job {
+impl JobRow {
     pub fn new(Status { overview, members }: &Status, pid: Option<u32>) -> Self {
         let (missing, failure) =
             (overview.waiting_for.clone(), overview.failure.as_ref().map(ToString::to_string));
-        let unfounded = Self { version: VERSION, pid, missing, failure, ..Self::default() };
+        let unfounded = Self { pid, missing, failure, ..Self::default() };
         let Some(roster) = &overview.roster else { return unfounded };
         let answers = roster.members.iter().zip(members.iter().map(|answer| answer.as_ref().ok()));
         let members = rows(roster, answers, &overview.absent);
@@ -104,18 +100,18 @@ fn rows<'a>(
     roster: &Roster,
     answers: impl Iterator<Item = (&'a Member, Option<&'a Snapshot>)>,
     absent: &BTreeSet<NodeId>,
-) -> Vec<Row> {
+) -> Vec<MemberRow> {
     let ranks_by_id = roster.members.iter().map(|member| (member.id, member.rank())).collect();
     let (mut ranks, mut others) = (BTreeMap::new(), Vec::new());
     // Launchers come first, so a rank's own word is added to its launcher's.
     for (member, answer) in answers {
         for (process, cpus) in answer.iter().flat_map(|answer| &answer.children) {
-            ranks.insert(process.rank, Row::of_process(process, *cpus, &member.host));
+            ranks.insert(process.rank, MemberRow::of_process(process, *cpus, &member.host));
         }
         let known = member.rank().and_then(|rank| ranks.remove(&rank));
-        let mut row = known.unwrap_or_else(|| Row::of_member(member));
+        let mut row = known.unwrap_or_else(|| MemberRow::of_member(member));
         match answer {
-            Some(answer) => row.hear(answer, &ranks_by_id),
+            Some(answer) => row.add_snapshot(answer, &ranks_by_id),
             None if matches!(row.state, "stopped" | "blocked" | "exited") => {}
             None if absent.contains(&member.id) => row.state = "left",
             None => row.state = "silent",
@@ -128,7 +124,7 @@ fn rows<'a>(
     ranks.into_values().chain(others).collect()
 }
 
-impl Row {
+impl MemberRow {
     fn of_member(member: &Member) -> Self {
         let role = match member.role {
             Role::Launcher { .. } => "launcher",
@@ -136,13 +132,8 @@ impl Row {
             Role::Server { schedules: true, .. } => "scheduler",
             Role::Server { .. } => "server",
         };
-        Self {
-            role,
-            rank: member.rank(),
-            host: member.host.clone(),
-            pid: member.pid,
-            ..Self::default()
-        }
+        let (rank, host) = (member.rank(), member.host.clone());
+        Self { role, rank, host, pid: member.pid, ..Self::default() }
     }
 
     fn of_process(process: &Process, cpus: f64, host: &str) -> Self {
@@ -166,7 +157,7 @@ impl Row {
         }
     }
 
-    fn hear(&mut self, answer: &Snapshot, ranks_by_id: &HashMap<NodeId, Option<usize>>) {
+    fn add_snapshot(&mut self, answer: &Snapshot, ranks_by_id: &HashMap<NodeId, Option<usize>>) {
         let Snapshot { activity, links, cpus, .. } = answer;
         self.cpu_percent = Some(percent(*cpus));
         self.state = match (activity.running.is_empty(), self.rank) {

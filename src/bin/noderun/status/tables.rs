@@ -6,10 +6,10 @@ use std::time::Duration;
 use noderun_actors::show_ranks;
 use noderun_actors::units::show_duration;
 
-use super::rows::{Job, Link, Row};
+use super::rows::{JobRow, Link, MemberRow};
 use crate::output::{Table, printable};
 
-pub fn show(job: &Job, every_link: bool) -> String {
+pub fn show(job: &JobRow, every_link: bool) -> String {
     let mut parts = vec![heading(job)];
     if !job.members.is_empty() {
         parts.push(members(&job.members).to_string());
@@ -20,7 +20,7 @@ pub fn show(job: &Job, every_link: bool) -> String {
     parts.join("\n\n")
 }
 
-fn heading(job: &Job) -> String {
+fn heading(job: &JobRow) -> String {
     let mut title = match (&job.job, job.pid) {
         (Some(id), _) => format!("Job {id}"),
         (None, Some(pid)) => format!("Process {pid} is at its rendezvous"),
@@ -40,7 +40,7 @@ fn heading(job: &Job) -> String {
     lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }
 
-fn members(rows: &[Row]) -> Table {
+fn members(rows: &[MemberRow]) -> Table {
     let has_calls = rows.iter().any(|row| !row.calls.is_empty() || row.last_call.is_some());
     let header = ["member", "host", "pid", "state", "CPU", "for", "waits for", "call"];
     let columns = if has_calls { header.len() } else { 5 };
@@ -58,11 +58,8 @@ fn members(rows: &[Row]) -> Table {
             let time = Duration::try_from_secs_f64(call.seconds).unwrap_or_default();
             let peers = &call.waiting_for;
             let whom = if peers.is_empty() { String::new() } else { show_ranks(peers.clone()) };
-            cells.extend([
-                show_duration(time),
-                whom,
-                format!("{} at {}", call.call, call.location),
-            ]);
+            let place = format!("{} at {}", call.call, call.location);
+            cells.extend([show_duration(time), whom, place]);
             table.row(std::mem::replace(&mut cells, vec![String::new(); 5]));
         }
         if row.calls.is_empty() {
@@ -72,7 +69,7 @@ fn members(rows: &[Row]) -> Table {
     table
 }
 
-fn links(rows: &[Row], every_link: bool) -> Table {
+fn links(rows: &[MemberRow], every_link: bool) -> Table {
     let (rtt, loss) = if every_link { ("RTT", "loss") } else { ("worst RTT", "worst loss") };
     let mut table = Table::new(["from", "to", "link", rtt, loss, "packet"]);
     for row in rows {
@@ -99,6 +96,6 @@ fn links(rows: &[Row], every_link: bool) -> Table {
     table
 }
 
-fn name(row: &Row) -> String {
+fn name(row: &MemberRow) -> String {
     row.rank.map_or_else(|| row.role.into(), |rank| format!("rank {rank}"))
 }

@@ -4,11 +4,8 @@ use noderun_actors::topology::{Assigned, HostMap, Placement};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-/// Of the JSON rows. It rises only if a field changes its meaning.
-const VERSION: u32 = 1;
-
 #[derive(Serialize, Deserialize)]
-pub struct Host {
+pub struct HostTopology {
     pub name: String,
     /// Its name, or the snapshot that stands in for it.
     pub title: String,
@@ -17,7 +14,7 @@ pub struct Host {
     pub ranks: Vec<(usize, Placement)>,
 }
 
-impl Host {
+impl HostTopology {
     /// Its row of `--json`.
     pub fn row(&self) -> Value {
         let (machine, inventory) = (&self.map.machine, &self.map.inventory);
@@ -45,7 +42,6 @@ impl Host {
             })
         });
         json!({
-            "version": VERSION,
             "host": self.name,
             "cpus": machine.cpus,
             "allowed_cpus": machine.allowed,

@@ -10,7 +10,7 @@ use noderun::Node;
 use noderun_actors::topology::{Source, Survey};
 
 use crate::output;
-use report::Report;
+use report::RankLocation;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "Example:\n  noderun --nproc-per-node gpu topology")]
@@ -41,11 +41,11 @@ pub fn check(args: &Args) -> anyhow::Result<()> {
 /// Runs as one rank.
 pub fn run(args: &Args) -> anyhow::Result<()> {
     let node = Node::from_env()?;
-    let reports = node.world().gather_value(&Report::new(&node, args.source())?, 0)?;
+    let reports = node.world().gather_value(&RankLocation::new(&node, args.source())?, 0)?;
     node.finish()?;
     for (position, host) in report::into_hosts(reports.unwrap_or_default())?.iter().enumerate() {
         if args.json {
-            output::print_json(&host.row())?;
+            output::print(output::json_row(&host.row())?)?;
         } else {
             let gap = if position == 0 { "" } else { "\n" };
             output::print(format_args!("{gap}{}", tree::of(host)))?;

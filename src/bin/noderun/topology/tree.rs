@@ -4,8 +4,8 @@ use std::fmt;
 
 use noderun_actors::topology::{CpuSet, Device, NumaNode, Placement};
 
-use super::host::Host;
-use crate::output::printable;
+use super::host::HostTopology;
+use crate::output::{counted, printable};
 
 /// A line, and those that hang from it.
 pub struct Tree {
@@ -36,7 +36,7 @@ impl fmt::Display for Tree {
     }
 }
 
-pub fn of(host: &Host) -> Tree {
+pub fn of(host: &HostTopology) -> Tree {
     let machine = &host.map.machine;
     let (with_cpus, memory_only): (Vec<_>, Vec<_>) =
         machine.nodes.iter().partition(|node| !node.cpus.is_empty());
@@ -51,7 +51,7 @@ pub fn of(host: &Host) -> Tree {
     Tree { label: heading(host), branches }
 }
 
-fn heading(host: &Host) -> String {
+fn heading(host: &HostTopology) -> String {
     let (machine, inventory) = (&host.map.machine, &host.map.inventory);
     let counts = [
         count(machine.cpus.len(), "CPU"),
@@ -62,7 +62,7 @@ fn heading(host: &Host) -> String {
     format!("{}: {}", host.title, counts.join(", "))
 }
 
-fn limits_and_addresses(host: &Host) -> Vec<String> {
+fn limits_and_addresses(host: &HostTopology) -> Vec<String> {
     let (map, machine) = (&host.map, &host.map.machine);
     let mut lines = Vec::new();
     if machine.allowed != machine.cpus {
@@ -70,9 +70,8 @@ fn limits_and_addresses(host: &Host) -> Vec<String> {
     }
     lines.extend(machine.quota.map(|quota| format!("quota: the time of {}", count(quota, "CPU"))));
     lines.extend(map.device_list.clone());
-    lines.extend(
-        map.inventory.trouble.iter().map(|cause| format!("devices may be missing: {cause}")),
-    );
+    let trouble = map.inventory.trouble.iter();
+    lines.extend(trouble.map(|cause| format!("devices may be missing: {cause}")));
     lines.extend(map.interfaces.iter().map(|interface| {
         let addresses: Vec<_> = interface.addresses.iter().map(ToString::to_string).collect();
         format!("{}: {}", interface.name, addresses.join(", "))
@@ -80,14 +79,14 @@ fn limits_and_addresses(host: &Host) -> Vec<String> {
     lines
 }
 
-fn node_branch(host: &Host, node: &NumaNode) -> Tree {
+fn node_branch(host: &HostTopology, node: &NumaNode) -> Tree {
     let cores = count(host.map.machine.cores_in(&node.cpus).len(), "core");
     let label = format!("NUMA node {}: {}, {cores}", node.id, node.cpus.phrase());
     Tree { label, branches: residents(host, Some(node.id)) }
 }
 
 /// The devices and ranks whose CPUs lie within one node, or with `None` those whose CPUs do not.
-fn residents(host: &Host, node: Option<usize>) -> Vec<Tree> {
+fn residents(host: &HostTopology, node: Option<usize>) -> Vec<Tree> {
     let (machine, inventory) = (&host.map.machine, &host.map.inventory);
     let lives_here = |cpus: Option<&CpuSet>| {
         cpus.and_then(|cpus| machine.node_of(cpus)).map(|node| node.id) == node
@@ -114,9 +113,5 @@ fn rank_line((rank, place): &(usize, Placement)) -> String {
 }
 
 fn count(number: usize, noun: impl fmt::Display) -> String {
-    match number {
-        0 => format!("no {noun}s"),
-        1 => format!("1 {noun}"),
-        _ => format!("{number} {noun}s"),
-    }
+    if number == 0 { format!("no {noun}s") } else { counted(number, noun) }
 }

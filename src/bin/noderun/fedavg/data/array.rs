@@ -12,10 +12,8 @@ pub enum Kind {
     Unsigned,
     Signed,
     Float,
-    /// Bytes or UTF-32, padded with zeros.
-    Text {
-        unit: usize,
-    },
+    // Bytes or UTF-32, padded with zeros.
+    Text { unit: usize },
 }
 
 /// The type of an array's elements.

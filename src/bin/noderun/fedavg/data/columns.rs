@@ -143,7 +143,9 @@ impl Columns<'_> {
     /// The names of the columns that are neither features nor the label.
     fn others(&self, roles: &Roles) -> impl Iterator<Item = &String> {
         let mut is_used = vec![false; self.count];
-        roles.features.iter().chain([&roles.label]).for_each(|&column| is_used[column] = true);
+        for &column in roles.features.iter().chain([&roles.label]) {
+            is_used[column] = true;
+        }
         self.names.iter().zip(is_used).filter_map(|(name, is_used)| (!is_used).then_some(name))
     }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use flate2::bufread::MultiGzDecoder;
+use noderun_actors::files::{Fallback, decode_text};
 
 /// Every rank holds the data in memory, so a file or an archive's member may unpack to this much.
 const MAX_BYTES: u64 = 8 << 30;
@@ -16,11 +17,6 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     ensure!(path.metadata()?.is_file(), "it is not a regular file");
     let mut file = BufReader::new(File::open(path)?);
     if file.fill_buf()?.starts_with(&[0x1f, 0x8b]) { inflate(file) } else { read_all(file) }
-}
-
-/// A path's last part.
-pub fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 pub fn inflate(gzipped: impl BufRead) -> Result<Vec<u8>> {
@@ -37,21 +33,9 @@ pub fn read_all(source: impl Read) -> Result<Vec<u8>> {
 
 /// UTF-8, UTF-16 with a byte-order mark, or else Latin-1. Every line end becomes `\n`.
 pub fn decode(bytes: Vec<u8>) -> Result<String> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let mut text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes)
-            .unwrap_or_else(|error| error.as_bytes().iter().copied().map(char::from).collect()),
-    };
+    let text = decode_text(bytes, Fallback::Latin1);
     let start = text.chars().take(4096);
     let binary = start.clone().filter(|c| c.is_ascii_control() && !c.is_whitespace()).count();
     ensure!(binary * 16 <= start.count(), "it is neither text (save a table as CSV) nor .npz");
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::array::{Array, Element, Kind};
-use super::file::{self, name_of};
-use super::{Part, Parts};
+use super::{Part, Parts, file};
+use crate::output::file_name;
 
 pub fn read(folder: &Path) -> Result<Parts> {
     let entries = folder.read_dir()?.map(|entry| Ok(entry?.path()));
@@ -26,8 +26,8 @@ fn read_pair(files: &[PathBuf], split: &[&str]) -> Result<Option<Part>> {
             let labels = read_array(labels)?;
             read_array(images)?.into_part(&labels, None).map(Some)
         }
-        (Some(images), None) => bail!("{} has no file of labels beside it", name_of(images)),
-        (None, Some(labels)) => bail!("{} has no file of images beside it", name_of(labels)),
+        (Some(images), None) => bail!("{} has no file of labels beside it", file_name(images)),
+        (None, Some(labels)) => bail!("{} has no file of images beside it", file_name(labels)),
         (None, None) => Ok(None),
     }
 }
@@ -35,7 +35,7 @@ fn read_pair(files: &[PathBuf], split: &[&str]) -> Result<Option<Part>> {
 /// The one file for a split and a role. An unzipped copy goes before its original.
 fn find<'a>(files: &'a [PathBuf], split: &[&str], role: &str) -> Result<Option<&'a Path>> {
     let mut found = files.iter().filter(|path| {
-        let name = name_of(path).to_lowercase();
+        let name = file_name(path).to_lowercase();
         (name.ends_with("ubyte") || name.ends_with(".gz") || name.ends_with(".idx"))
             && !name.starts_with('.')
             && name.contains(role)
@@ -43,14 +43,14 @@ fn find<'a>(files: &'a [PathBuf], split: &[&str], role: &str) -> Result<Option<&
     });
     let Some(first) = found.next() else { return Ok(None) };
     if let Some(other) = found.find(|other| other.with_extension("") != *first) {
-        let (first, other) = (name_of(first), name_of(other));
+        let (first, other) = (file_name(first), file_name(other));
         bail!("it has both {first} and {other}; keep one data set in a folder");
     }
     Ok(Some(first))
 }
 
 fn read_array(path: &Path) -> Result<Array> {
-    parse(name_of(path), file::read(path).with_context(|| name_of(path))?)
+    parse(file_name(path), file::read(path).with_context(|| file_name(path))?)
 }
 
 /// Two zeros, a type, a number of dimensions, their sizes, and the values; all big-endian.

@@ -5,6 +5,7 @@
 
 mod array;
 mod columns;
+mod features;
 mod file;
 mod idx;
 mod names;
@@ -24,13 +25,14 @@ use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use self::columns::Heading;
+use self::features::Features;
 pub use self::names::Names;
 use self::numbers::Decimal;
-use self::samples::Features;
 pub use self::samples::Samples;
 pub use self::scaling::Scaling;
-use super::network::{Shape, Volume};
 use super::random::{Purpose, Random};
+use super::shape::{Shape, Volume};
+use crate::output::file_name;
 
 const DIGITS: &[u8] = include_bytes!("digits.csv.gz");
 const MAX_CLASSES: usize = 10_000;
@@ -46,7 +48,7 @@ pub struct Options {
     #[arg(long, value_name = "FILE")]
     pub test_data: Option<PathBuf>,
     /// The share of each class that is held out when there are no test data
-    #[arg(long, value_name = "SHARE", default_value_t = 0.2, value_parser = super::args::inner_share)]
+    #[arg(long, value_name = "SHARE", default_value_t = 0.2, value_parser = super::ranges::inner_share)]
     pub test_fraction: f64,
     /// The column with the classes, by name or number [default: `label` or the like, else the last]
     #[arg(long, alias = "label-column", value_name = "COLUMN")]
@@ -119,7 +121,7 @@ impl Dataset {
         let (train, test, split) = match (&options.test_data, test) {
             (Some(path), _) => {
                 let test = read_tests(path, options, Some(&train), &mut remarks)?;
-                (train, test, format!("from {}", file::name_of(path)))
+                (train, test, format!("from {}", file_name(path)))
             }
             (None, Some(test)) => (train, test, "the data's own".to_owned()),
             (None, None) => {
@@ -149,7 +151,7 @@ impl Dataset {
             bail!("{path} has the class {class:?}; {common} must have a sample of every class");
         }
         let scaling = Scaling::fit(&test.features, test.shape);
-        let split = format!("from {}", file::name_of(common));
+        let split = format!("from {}", file_name(common));
         Ok(Self { silo_remarks, ..Self::assemble(train, test, classes, scaling, split, remarks)? })
     }
 
@@ -307,7 +309,9 @@ fn hold_out(all: Part, share: f64) -> Result<(Part, Part)> {
         let held_out = *wanted > 0 && left.as_deref() != Some(&1);
         if held_out {
             *wanted -= 1;
-            left.into_iter().for_each(|left| *left -= 1);
+            if let Some(left) = left {
+                *left -= 1;
+            }
         }
         held_out
     });

@@ -36,7 +36,9 @@ impl Names {
 
     pub(super) fn counts(&self) -> Vec<usize> {
         let mut counts = vec![0; self.names.len()];
-        self.of_sample.iter().for_each(|&name| counts[name as usize] += 1);
+        for &name in &self.of_sample {
+            counts[name as usize] += 1;
+        }
         counts
     }
 

@@ -22,10 +22,8 @@ impl Scaling {
                     numbers.iter().fold((0.0, f64::MIN), |(low, high), v| (v.min(low), v.max(high)))
                 }
             };
-            return Self::Range {
-                low,
-                high: if high > low { high } else { 0.0f64.max(high) + 1.0 },
-            };
+            let high = if high > low { high } else { 0.0f64.max(high) + 1.0 };
+            return Self::Range { low, high };
         };
         // Welford's method, under which a constant column has a variance of exactly zero.
         let (mut mean, mut squares) = (vec![0.0; width], vec![0.0; width]);
@@ -37,10 +35,8 @@ impl Scaling {
         }
         let rows = (features.len() / width) as f64;
         let deviation = squares.iter().map(|sum: &f64| (sum / rows).sqrt());
-        Self::Standard {
-            mean,
-            deviation: deviation.map(|d| if d > 0.0 { d } else { 1.0 }).collect(),
-        }
+        let deviation = deviation.map(|d| if d > 0.0 { d } else { 1.0 }).collect();
+        Self::Standard { mean, deviation }
     }
 
     pub(super) fn apply(&self, value: f64, column: usize) -> f32 {

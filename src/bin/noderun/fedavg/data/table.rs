@@ -6,6 +6,7 @@ use super::columns::{Columns, Heading, Roles};
 use super::names::Collector;
 use super::sheet::Sheet;
 use super::{Features, Options, Part, Shape};
+use crate::output::counted;
 
 const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
 /// What spreadsheets, R, pandas, databases and the UCI repository write for a missing value.
@@ -21,7 +22,7 @@ pub fn read(
     let sheet = Sheet::new(text, options.header)?;
     ensure!(sheet.width > 1, "it has one column; separate columns by commas, semicolons or tabs");
     if sheet.skipped > 0 {
-        remarks.push(format!("skipped {} above the column names", rows(sheet.skipped)));
+        remarks.push(format!("skipped {} above the column names", counted(sheet.skipped, "row")));
     }
     let columns =
         Columns { names: sheet.header.as_deref().unwrap_or_default(), count: sheet.width };
@@ -64,7 +65,7 @@ pub fn read(
             !values.is_empty(),
             "every row lacks a value; leave sparse columns out with --ignore-columns"
         );
-        let skipped = rows(incomplete_lines.len());
+        let skipped = counted(incomplete_lines.len(), "row");
         remarks.push(format!("skipped {skipped} with a missing value, the first on line {first}"));
     }
     Ok(Part {
@@ -74,8 +75,4 @@ pub fn read(
         labels: labels.names,
         owners: owner.map(|_| owners.names),
     })
-}
-
-fn rows(count: usize) -> String {
-    if count == 1 { "1 row".to_owned() } else { format!("{count} rows") }
 }

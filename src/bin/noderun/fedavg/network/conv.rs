@@ -8,28 +8,11 @@ use super::CHUNK;
 use super::matrix::{Matrix, Tile, for_each_tile, load, splat};
 use super::sgd::{Step, Weights};
 use super::simd::{Kernel, LANES, Lanes, Unit, Vector};
+use crate::fedavg::shape::Volume;
 
 pub const SIDE: usize = 5;
 
-/// The size of an image or of a stack of feature maps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Volume {
-    pub channels: usize,
-    pub height: usize,
-    pub width: usize,
-}
-
 impl Volume {
-    #[inline(always)]
-    pub fn size(self) -> usize {
-        self.channels * self.height * self.width
-    }
-
-    #[inline(always)]
-    pub fn at(self, channel: usize, y: usize, x: usize) -> usize {
-        (channel * self.height + y) * self.width + x
-    }
-
     /// What a layer with `channels` filters makes of this. Pooling drops an odd row or column.
     pub fn after_layer(self, channels: usize) -> Self {
         let side = |length: usize| (length + 1 - SIDE) / 2;

@@ -1,10 +1,11 @@
 //! The two convolutions of the `cnn`, and the changes of layout on either side of them.
 
 use super::CHUNK;
-use super::conv::{Conv, Volume};
+use super::conv::Conv;
 use super::matrix::{Matrix, transpose};
 use super::sgd::Step;
 use super::simd::{LANES, Lanes, Unit};
+use crate::fedavg::shape::Volume;
 
 /// The smallest side that survives two convolutions and poolings. Smaller images are padded.
 const SMALLEST_IMAGE: usize = 16;

@@ -13,14 +13,12 @@ mod simd;
 mod tests;
 
 use std::cell::RefCell;
-use std::fmt;
 
 use anyhow::{Result, bail, ensure};
 use noderun::federated::{BoxError, Model, Tensors};
 use noderun::ndarray::ArrayView;
 
 use self::conv::SIDE;
-pub use self::conv::Volume;
 use self::dense::Dense;
 use self::front::Front;
 use self::matrix::{Matrix, transpose};
@@ -29,6 +27,7 @@ use self::sgd::{Step, Weights};
 use self::simd::Unit;
 use super::data::Samples;
 use super::random::{Purpose, Random};
+use super::shape::Shape;
 
 /// Samples in one pass. A larger batch takes several, so memory does not grow with it.
 const CHUNK: usize = 64;
@@ -51,39 +50,9 @@ impl Kind {
     }
 }
 
-/// What one sample is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    Row(usize),
-    Image(Volume),
-}
-
-impl Shape {
-    pub fn size(self) -> usize {
-        match self {
-            Self::Row(features) => features,
-            Self::Image(volume) => volume.size(),
-        }
-    }
-}
-
-impl fmt::Display for Shape {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Row(features) => write!(formatter, "{features} features"),
-            Self::Image(Volume { channels: 1, height, width }) => {
-                write!(formatter, "{height}x{width} pixels")
-            }
-            Self::Image(Volume { channels, height, width }) => {
-                write!(formatter, "{channels}x{height}x{width} pixels")
-            }
-        }
-    }
-}
-
 /// One client's work in a round.
 #[derive(Clone, Copy, Debug)]
-pub struct Lesson {
+pub struct LocalTraining {
     pub epochs: usize,
     pub batch: usize,
     pub sgd: Sgd,
@@ -92,7 +61,7 @@ pub struct Lesson {
 
 /// How the network did on one sample.
 #[derive(Clone, Copy, Debug)]
-pub struct Mark {
+pub struct Score {
     pub loss: f32,
     pub right: bool,
 }
@@ -168,10 +137,12 @@ impl Network {
     }
 
     /// Trains on the `chosen` samples with a new optimiser. Returns the last epoch's mean loss.
-    pub fn train(&mut self, samples: &Samples, chosen: &[u32], lesson: Lesson) -> f64 {
-        let Lesson { epochs, batch, sgd, seed } = lesson;
+    pub fn train(&mut self, samples: &Samples, chosen: &[u32], local: LocalTraining) -> f64 {
+        let LocalTraining { epochs, batch, sgd, seed } = local;
         let chunked = batch.min(chosen.len()) > CHUNK;
-        self.layers_mut().for_each(|(_, weights)| weights.restart(sgd, chunked));
+        for (_, weights) in self.layers_mut() {
+            weights.restart(sgd, chunked);
+        }
         let (mut random, mut order) = (Random::new(seed, Purpose::Batches), chosen.to_vec());
         let mut loss = 0.0;
         for _ in 0..epochs {
@@ -181,8 +152,8 @@ impl Network {
         loss / chosen.len() as f64
     }
 
-    /// Marks each of the `chosen` samples. A mark does not depend on what is tested beside it.
-    pub fn test(&mut self, samples: &Samples, chosen: &[u32], mut each: impl FnMut(Mark)) {
+    /// Scores each of the `chosen` samples. A score does not depend on what is tested beside it.
+    pub fn test(&mut self, samples: &Samples, chosen: &[u32], mut each: impl FnMut(Score)) {
         for chunk in chosen.chunks(CHUNK) {
             self.forward(samples, chunk, 1.0, &mut each);
         }
@@ -193,7 +164,7 @@ impl Network {
         let (chunks, share) = (batch.len().div_ceil(CHUNK), (batch.len() as f32).recip());
         let mut loss = 0.0;
         for (index, chunk) in batch.chunks(CHUNK).enumerate() {
-            self.forward(samples, chunk, share, |mark| loss += f64::from(mark.loss));
+            self.forward(samples, chunk, share, |score| loss += f64::from(score.loss));
             self.backward(chunk.len(), Step { sgd, first: index == 0, last: index + 1 == chunks });
         }
         loss
@@ -205,7 +176,7 @@ impl Network {
         samples: &Samples,
         chunk: &[u32],
         share: f32,
-        mut each: impl FnMut(Mark),
+        mut each: impl FnMut(Score),
     ) {
         for (row, &sample) in chunk.iter().enumerate() {
             samples.copy_features(sample as usize, self.input.row_mut(row));
@@ -254,10 +225,8 @@ impl Model for Network {
         for ((name, is_conv), &Weights { inputs, outputs, ref matrix, .. }) in self.layers() {
             let flipped = &mut scratch[..outputs * inputs];
             transpose(matrix.values(), matrix.stride(), flipped, inputs, (inputs, outputs));
-            let shape = match is_conv {
-                true => vec![outputs, inputs / (SIDE * SIDE), SIDE, SIDE],
-                false => vec![outputs, inputs],
-            };
+            let filter = || vec![outputs, inputs / (SIDE * SIDE), SIDE, SIDE];
+            let shape = if is_conv { filter() } else { vec![outputs, inputs] };
             tensors.parameter(format!("{name}.weight"), ArrayView::from_shape(shape, flipped)?);
             tensors.parameter(format!("{name}.bias"), &matrix.row(inputs)[..outputs]);
         }
@@ -278,8 +247,8 @@ impl Model for Network {
     }
 }
 
-/// Marks one sample, and replaces its logits with `share` times their gradient.
-fn cross_entropy(logits: &mut [f32], label: usize, share: f32) -> Mark {
+/// Scores one sample, and replaces its logits with `share` times their gradient.
+fn cross_entropy(logits: &mut [f32], label: usize, share: f32) -> Score {
     let best = (1..logits.len()).fold(0, |best, i| if logits[i] > logits[best] { i } else { best });
     let (top, truth) = (logits[best], logits[label]);
     logits.iter_mut().for_each(|logit| *logit = (*logit - top).exp());
@@ -289,5 +258,5 @@ fn cross_entropy(logits: &mut [f32], label: usize, share: f32) -> Mark {
         // Such a miss moves no weight, and its products would be subnormal, which is slow.
         *logit = if miss.abs() < 1e-20 { 0.0 } else { miss * share };
     }
-    Mark { loss: total.ln() + (top - truth), right: best == label }
+    Score { loss: total.ln() + (top - truth), right: best == label }
 }

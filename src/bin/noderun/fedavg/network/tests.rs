@@ -3,6 +3,7 @@ use std::collections::BTreeMap;
 use noderun::ndarray::ArrayD;
 
 use super::*;
+use crate::fedavg::shape::Volume;
 
 type Arrays = BTreeMap<String, ArrayD<f32>>;
 
@@ -30,7 +31,9 @@ impl Case {
         network.randomise(3);
         let mut model = arrays(&network);
         // Larger weights keep the first layers' gradients well above rounding.
-        model.values_mut().for_each(|tensor| *tensor *= 2.0);
+        for tensor in model.values_mut() {
+            *tensor *= 2.0;
+        }
         let samples = Samples::of_floats(values, labels);
         Self { network, model, samples, all: (0..count as u32).collect() }
     }
@@ -38,14 +41,14 @@ impl Case {
     fn loss(&mut self, model: &Arrays) -> f64 {
         let mut total = 0.0;
         self.network.import(&Tensors::of(model).unwrap()).unwrap();
-        self.network.test(&self.samples, &self.all, |mark| total += f64::from(mark.loss));
+        self.network.test(&self.samples, &self.all, |score| total += f64::from(score.loss));
         total / self.all.len() as f64
     }
 
     fn trained(&mut self, model: Arrays, epochs: usize, sgd: Sgd) -> Arrays {
         self.network.import(&Tensors::of(&model).unwrap()).unwrap();
-        let lesson = Lesson { epochs, batch: usize::MAX, sgd, seed: 0 };
-        self.network.train(&self.samples, &self.all, lesson);
+        let local = LocalTraining { epochs, batch: usize::MAX, sgd, seed: 0 };
+        self.network.train(&self.samples, &self.all, local);
         arrays(&self.network)
     }
 
@@ -111,7 +114,9 @@ fn momentum_decay_and_the_proximal_term_follow_their_formula() {
         let mut case = Case::new(kind, shape, 70);
         let start = case.model.clone();
         let (mut expected, mut velocity) = (start.clone(), start.clone());
-        velocity.values_mut().for_each(|velocity| velocity.fill(0.0));
+        for velocity in velocity.values_mut() {
+            velocity.fill(0.0);
+        }
         for _ in 0..3 {
             for (name, gradient) in case.gradient(&expected) {
                 let weight = expected.get_mut(&name).unwrap();

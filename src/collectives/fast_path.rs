@@ -6,21 +6,13 @@ use std::io;
 
 use noderun_transport::{Link, Links};
 
-use super::executor::{Data, Fault, Header, Memory};
+use super::executor::{Data, Fault, Header, Memory, Reached};
 use super::plan::{Plan, Planned};
 use super::schedule::Action;
 
-/// How far a plan has got.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Reached {
-    pub whole_steps: usize,
-    /// Of the next step, counting its header.
-    pub bytes: usize,
-}
-
 /// Returns `None` if the plan is done. It looks at an empty link `spins` more times.
 #[inline]
-pub(crate) fn sprint<M: Memory + ?Sized>(
+pub(crate) fn run<M: Memory + ?Sized>(
     plan: &Plan,
     header: Option<&Header>,
     data: &mut Data<M>,
@@ -33,9 +25,10 @@ pub(crate) fn sprint<M: Memory + ?Sized>(
         let fault = |cause| Fault::Link { peer, cause };
         let Some(link) = links.link(peer).map_err(fault)? else { return Ok(Some(reached)) };
         let header = header.filter(|_| step.is_first_its_way);
-        let is_whole = match step.action.is_send() {
-            true => send(link, header, step, data, &mut reached.bytes),
-            false => receive(link, header, step, data, spins, &mut reached.bytes),
+        let is_whole = if step.action.is_send() {
+            send(link, header, step, data, &mut reached.bytes)
+        } else {
+            receive(link, header, step, data, spins, &mut reached.bytes)
         };
         if !is_whole.map_err(fault)? {
             return Ok(Some(reached));

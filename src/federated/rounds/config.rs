@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 
 use super::Weighting;
+use crate::fault::require;
 use crate::federated::clients::MAX_CLIENTS;
-use crate::federated::fault::require;
 use crate::federated::keyed::{Draws, Purpose};
 use crate::federated::state::{Record, Settings};
 use crate::federated::times::ClientTimes;
@@ -17,7 +17,7 @@ use crate::federated::{
 use crate::{Error, Result};
 
 #[derive(Debug)]
-pub(super) struct Plan<'a> {
+pub(super) struct RunConfig<'a> {
     pub clients: Clients,
     pub rounds: usize,
     pub fraction: f64,
@@ -44,7 +44,7 @@ pub(super) enum Evaluated {
 }
 
 /// This rank's place among those that run a round.
-pub(super) struct Seating {
+pub(super) struct Position {
     pub rank: usize,
     pub ranks: usize,
     /// For silos: the rank that holds each, if it is there.
@@ -59,7 +59,7 @@ pub(super) struct Assignment {
     pub untrained: Vec<ClientReport>,
 }
 
-impl Plan<'_> {
+impl RunConfig<'_> {
     pub fn new(clients: Clients) -> Self {
         Self {
             clients,
@@ -191,7 +191,7 @@ impl Plan<'_> {
         &self,
         round: usize,
         times: &ClientTimes,
-        seating: &Seating,
+        position: &Position,
     ) -> Result<Assignment> {
         let selected = Draws::new(self.seed, Purpose::Selection, round, 0)
             .subset(self.clients_per_round(), self.clients.count);
@@ -199,21 +199,18 @@ impl Plan<'_> {
         for client in selected {
             let outcome = if self.drops_out(round, client) {
                 Outcome::DroppedOut
-            } else if seating.holders.as_ref().is_some_and(|holders| holders[client].is_none()) {
+            } else if position.holders.as_ref().is_some_and(|holders| holders[client].is_none()) {
                 Outcome::Absent
             } else {
                 present.push(client);
                 continue;
             };
-            untrained.push(ClientReport::untrained(
-                client,
-                self.clients.id(client).into(),
-                outcome,
-            ));
+            let id = self.clients.id(client).into();
+            untrained.push(ClientReport::untrained(client, id, outcome));
         }
 
-        if let Some(holders) = &seating.holders {
-            present.retain(|&client| holders[client] == Some(seating.rank));
+        if let Some(holders) = &position.holders {
+            present.retain(|&client| holders[client] == Some(position.rank));
             return Ok(Assignment { own: present, untrained });
         }
         let timed: Vec<ClientTime> = (present.iter())
@@ -222,8 +219,8 @@ impl Plan<'_> {
                 seconds: times.seconds(client),
             })
             .collect();
-        let groups = group_clients(&timed, seating.ranks, times.adapt(self.grouping, round))?;
-        let own = groups[seating.rank].iter().map(|&position| present[position]).collect();
+        let groups = group_clients(&timed, position.ranks, times.adapt(self.grouping, round))?;
+        let own = groups[position.rank].iter().map(|&index| present[index]).collect();
         Ok(Assignment { own, untrained })
     }
 
@@ -233,14 +230,14 @@ impl Plan<'_> {
     }
 
     /// The parts or clients that this rank evaluates. `None` if the round is not evaluated.
-    pub fn evaluation_share(&self, round: usize, seating: &Seating) -> Option<Vec<usize>> {
+    pub fn evaluation_share(&self, round: usize, position: &Position) -> Option<Vec<usize>> {
         let is_due = round.is_multiple_of(self.evaluate_every) || round == self.rounds;
         let count = match (self.evaluated.filter(|_| is_due)?, &self.clients.held) {
             (Evaluated::Clients, Some(held)) => return Some(held.iter().copied().collect()),
             (Evaluated::Clients, None) => self.clients.count,
             (Evaluated::Parts(parts), _) => parts,
         };
-        Some((seating.rank..count).step_by(seating.ranks).collect())
+        Some((position.rank..count).step_by(position.ranks).collect())
     }
 }
 
@@ -256,13 +253,13 @@ mod tests {
 
     #[test]
     fn a_setting_that_a_stored_run_lacks_counts_as_its_default() {
-        let mut plan = Plan::new(Clients::simulated(2));
-        let mut stored = plan.initial_state(Tensors::new());
+        let mut config = RunConfig::new(Clients::simulated(2));
+        let mut stored = config.initial_state(Tensors::new());
         stored.record.settings.library.remove("dropout").unwrap();
-        plan.check(Some(&stored)).unwrap();
+        config.check(Some(&stored)).unwrap();
 
-        plan.dropout = 0.5;
-        let refusal = plan.check(Some(&stored)).unwrap_err().to_string();
+        config.dropout = 0.5;
+        let refusal = config.check(Some(&stored)).unwrap_err().to_string();
         assert!(refusal.contains("is 0.5, but was 0 in the run to resume"), "{refusal}");
     }
 }

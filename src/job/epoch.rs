@@ -1,18 +1,23 @@
-//! One set of ranks that works together, and what ends it.
+//! One set of ranks that works together, and what ends it. It is all that a call sees of its job.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use noderun_actors::{Member, Roster, View, show_ranks, topology};
+use noderun_actors::profiling::Recorder;
+use noderun_actors::worker::CallLog;
+use noderun_actors::{Member, Roster, System, View, show_ranks, topology};
+use noderun_transport::{Mesh, MeshId};
 
 use super::Job;
 use crate::error::from_failure;
 use crate::{Error, Result};
 
 pub(crate) struct Epoch {
-    pub job: Arc<Job>,
+    job: Arc<Job>,
     pub roster: Arc<Roster>,
+    pub call_timeout: Duration,
+    pub silence_timeout: Duration,
     /// The ranks and servers on this machine outnumber its CPUs.
     pub is_crowded: bool,
     /// Some member has entered a later epoch, so newcomers can be deferred no longer.
@@ -46,11 +51,47 @@ impl Epoch {
         let neighbours =
             workers(&roster).filter(|member| Some(member.contact.machine) == machine).count();
         let is_crowded = neighbours > topology::host_cpus().len();
-        Arc::new(Self { job: job.clone(), roster, is_crowded, is_superseded: Arc::default() })
+        let settings = job.system.settings();
+        Arc::new(Self {
+            job: job.clone(),
+            roster,
+            call_timeout: settings.call_timeout(),
+            silence_timeout: settings.silence_timeout(),
+            is_crowded,
+            is_superseded: Arc::default(),
+        })
     }
 
     pub fn number(&self) -> u64 {
         self.roster.epoch
+    }
+
+    pub fn system(&self) -> &System {
+        &self.job.system
+    }
+
+    #[inline]
+    pub fn recorder(&self) -> &Arc<Recorder> {
+        &self.job.recorder
+    }
+
+    /// A mesh that news of the job wakes, and whose `log` diagnoses read, until it is closed.
+    pub fn open_mesh(&self, id: MeshId, members: &[Member], log: Arc<dyn CallLog>) -> Result<Mesh> {
+        let mesh = self.system().mesh(id, members);
+        let mesh =
+            mesh.map_err(|cause| Error::invalid(format!("cannot create a group: {cause}")))?;
+        self.job.alerts.sleepers.lock().insert(id, mesh.waker().clone());
+        self.system().worker().journal().open(id, log);
+        Ok(mesh)
+    }
+
+    pub fn close_mesh(&self, id: MeshId) {
+        self.job.alerts.sleepers.lock().remove(&id);
+        self.system().worker().journal().retire(id);
+    }
+
+    pub fn abort(&self, error: &Error) {
+        self.job.abort(error);
     }
 
     /// [`check`](Self::check), unless nothing has happened since `seen` was last updated.
@@ -106,11 +147,12 @@ impl Epoch {
             .filter_map(Member::rank)
             .collect();
         let mut news = Vec::from_iter(latest.losses.iter().map(ToString::to_string));
-        news.extend(
-            (news.is_empty() && !lost.is_empty())
-                .then(|| format!("{} left", show_ranks(lost.clone()))),
-        );
-        news.extend((!joined.is_empty()).then(|| format!("{} joined", show_ranks(joined.clone()))));
+        if news.is_empty() && !lost.is_empty() {
+            news.push(format!("{} left", show_ranks(lost.clone())));
+        }
+        if !joined.is_empty() {
+            news.push(format!("{} joined", show_ranks(joined.clone())));
+        }
         news.push("a program that goes on must call Node::regroup".into());
         Some(Error::Regroup {
             lost,

@@ -21,23 +21,29 @@ const STAY_AWAKE: Duration = Duration::from_micros(1500);
 /// Where ranks share CPUs, one that stays awake takes time from the rest.
 const STAY_AWAKE_CROWDED: Duration = Duration::from_micros(300);
 /// The wait after which the coordinator is first asked why, and then after twice as long each time.
-const FIRST_INQUIRY: Duration = Duration::from_secs(1);
-const LONGEST_BETWEEN_INQUIRIES: Duration = Duration::from_secs(30);
+const FIRST_DIAGNOSIS: Duration = Duration::from_secs(1);
+const LONGEST_BETWEEN_DIAGNOSES: Duration = Duration::from_secs(30);
 /// How long the coordinator may take over a verdict that is sure to come.
 const VERDICT_TIMEOUT: Duration = Duration::from_millis(2500);
 
-pub(super) struct Watch<'a> {
+/// How often to look at a link again before yielding. A timed call reads the clock instead.
+#[inline]
+pub(super) fn spins_allowed(channel: &Channel, is_timed: bool) -> u32 {
+    if channel.layout.is_one_host() && !channel.epoch.is_crowded && !is_timed { SPINS } else { 0 }
+}
+
+pub(super) struct Waiter<'a> {
     pub channel: &'a Channel,
     number: u64,
     is_timed: bool,
     spins: u32,
     /// When the present wait began, if the clock has been read.
     since: Option<Instant>,
-    next_inquiry: Duration,
+    next_diagnosis: Duration,
     earlier_waits: Duration,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> Waiter<'a> {
     #[inline]
     pub fn new(channel: &'a Channel, number: u64, is_timed: bool) -> Self {
         Self {
@@ -46,7 +52,7 @@ impl<'a> Watch<'a> {
             is_timed,
             spins: 0,
             since: None,
-            next_inquiry: Duration::ZERO,
+            next_diagnosis: Duration::ZERO,
             earlier_waits: Duration::ZERO,
         }
     }
@@ -66,16 +72,8 @@ impl<'a> Watch<'a> {
         }
     }
 
-    pub fn total_wait(&self, now: Instant) -> Duration {
-        self.earlier_waits + self.since.map_or(Duration::ZERO, |since| now - since)
-    }
-
-    /// How often to look at a link again before yielding. A timed call reads the clock instead.
-    #[inline]
-    pub fn spins_allowed(&self) -> u32 {
-        let channel = self.channel;
-        let pays = channel.layout.is_one_host() && !channel.epoch.is_crowded && !self.is_timed;
-        if pays { SPINS } else { 0 }
+    pub fn total_wait(&self) -> Duration {
+        self.earlier_waits + self.waited()
     }
 
     /// Lets a moment pass, or says how long the caller may sleep. `moved` is whether packets did.
@@ -87,13 +85,13 @@ impl<'a> Watch<'a> {
     ) -> Result<Option<Duration>> {
         let epoch = &self.channel.epoch;
         self.spins = self.spins.saturating_add(1);
-        if self.spins <= self.spins_allowed() {
+        if self.spins <= spins_allowed(self.channel, self.is_timed) {
             std::hint::spin_loop();
             return Ok(None);
         }
         let now = Instant::now();
         if self.since.is_none() {
-            self.next_inquiry = FIRST_INQUIRY.min(epoch.job.system.settings().call_timeout() / 2);
+            self.next_diagnosis = FIRST_DIAGNOSIS.min(epoch.call_timeout / 2);
         }
         let since = *self.since.get_or_insert(now);
         if now - since < if epoch.is_crowded { STAY_AWAKE_CROWDED } else { STAY_AWAKE } {
@@ -115,17 +113,17 @@ impl<'a> Watch<'a> {
         channel.log.note_wait(since, self.ranks(&peers));
         // A server leaves it to the ranks, whose messages name the user's own lines.
         if channel.me >= channel.layout.ranks {
-            return Ok(FIRST_INQUIRY);
+            return Ok(FIRST_DIAGNOSIS);
         }
-        let timeout = channel.epoch.job.system.settings().call_timeout();
+        let timeout = channel.epoch.call_timeout;
         if waited >= timeout {
             return Err(self.expire(&peers));
         }
-        if waited >= self.next_inquiry {
-            self.next_inquiry = waited + waited.min(LONGEST_BETWEEN_INQUIRIES);
-            self.inquire(Trouble::Waiting, &peers);
+        if waited >= self.next_diagnosis {
+            self.next_diagnosis = waited + waited.min(LONGEST_BETWEEN_DIAGNOSES);
+            self.request_diagnosis(Trouble::Waiting, &peers);
         }
-        Ok(self.next_inquiry.min(timeout) - waited)
+        Ok(self.next_diagnosis.min(timeout) - waited)
     }
 
     /// The error for a call whose deadline has passed.
@@ -157,14 +155,12 @@ impl<'a> Watch<'a> {
 
     fn broken_link(&self, peer: usize, cause: &io::Error) -> Error {
         let (me, other) = (&self.channel.members[self.channel.me], &self.channel.members[peer]);
-        let report = lost(
-            other,
-            Loss::Other(format!("has no working link to {me}, in {}: {cause}", self.call())),
-        );
+        let how = format!("has no working link to {me}, in {}: {cause}", self.call());
+        let report = lost(other, Loss::Other(how));
         let timeout = match cause.kind() {
             // Both ends have just spoken, so there is no death to wait for.
             io::ErrorKind::NotConnected => Duration::ZERO,
-            _ => self.channel.epoch.job.system.settings().silence_timeout() + VERDICT_TIMEOUT,
+            _ => self.channel.epoch.silence_timeout + VERDICT_TIMEOUT,
         };
         self.await_verdict(Trouble::Closed, &[peer], timeout, report)
     }
@@ -181,12 +177,8 @@ impl<'a> Watch<'a> {
             ranks: other.ranks().collect(),
             message,
         };
-        self.await_verdict(
-            Trouble::Foreign,
-            &[peer],
-            VERDICT_TIMEOUT,
-            FailureReport { culprits: Vec::new(), failure },
-        )
+        let fallback = FailureReport { culprits: Vec::new(), failure };
+        self.await_verdict(Trouble::Foreign, &[peer], VERDICT_TIMEOUT, fallback)
     }
 
     /// Asks the coordinator until the epoch ends, and after `timeout` reports `fallback`.
@@ -199,21 +191,21 @@ impl<'a> Watch<'a> {
     ) -> Error {
         let (epoch, started) = (&self.channel.epoch, Instant::now());
         while let Some(left) = timeout.checked_sub(started.elapsed()) {
-            self.inquire(trouble, peers);
-            if let Some(error) = epoch.await_end(left.min(FIRST_INQUIRY)) {
+            self.request_diagnosis(trouble, peers);
+            if let Some(error) = epoch.await_end(left.min(FIRST_DIAGNOSIS)) {
                 return error;
             }
         }
         let failure = fallback.failure.clone();
-        epoch.job.system.report(fallback);
-        let election = 8 * epoch.job.system.settings().silence_timeout() + 5 * VERDICT_TIMEOUT;
+        epoch.system().report(fallback);
+        let election = 8 * epoch.silence_timeout + 5 * VERDICT_TIMEOUT;
         epoch.await_end(election).unwrap_or_else(|| crate::error::from_failure(failure))
     }
 
     /// Has the coordinator look into this call, without waiting for it.
-    pub fn inquire(&self, trouble: Trouble, peers: &[usize]) {
+    pub fn request_diagnosis(&self, trouble: Trouble, peers: &[usize]) {
         let Channel { epoch, id, layout, is_collective, .. } = self.channel;
-        let system = &epoch.job.system;
+        let system = epoch.system();
         let Some(coordinator) = system.view().coordinator else { return };
         let stall = Stall {
             mesh: *id,
@@ -243,10 +235,7 @@ impl<'a> Watch<'a> {
     }
 
     fn call(&self) -> String {
-        self.channel
-            .log
-            .latest()
-            .map(|(call, line)| format!("{call} at {line}"))
-            .unwrap_or_default()
+        let latest = self.channel.log.latest();
+        latest.map(|(call, line)| format!("{call} at {line}")).unwrap_or_default()
     }
 }

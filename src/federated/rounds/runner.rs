@@ -1,24 +1,24 @@
 //! A run as one rank lives it, through every change of membership.
 //!
 //! A rank that completes a round's last call holds the result, but cannot know that the others
-//! do. So each round is followed by a roll call, and is reported only after that. If the
+//! do. So each round is followed by a sync, and is reported only after that. If the
 //! membership changes at any point, the ranks meet again, the one that got furthest hands over its
-//! state, and they go on from the roll call. A round that nobody completed is thereby redone.
+//! state, and they go on from the sync. A round that nobody completed is thereby redone.
 
 use std::time::Instant;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::plan::{Plan, Seating};
+use super::config::{Position, RunConfig};
 use super::{Hooks, Rounds, Train};
 use crate::federated::agreement::agree;
 use crate::federated::update::Averager;
 use crate::federated::{Fault, Model, State, Tensors, model};
 use crate::{Error, Group, Node, Result};
 
-pub(super) struct Session<'a, 'run, M: ?Sized> {
-    pub plan: Plan<'a>,
+pub(super) struct Runner<'a, 'run, M: ?Sized> {
+    pub config: RunConfig<'a>,
     pub hooks: Hooks<'a, M>,
     pub node: &'run Node,
     pub model: &'run mut M,
@@ -35,17 +35,17 @@ pub(super) struct Session<'a, 'run, M: ?Sized> {
 }
 
 /// What lasts as long as one membership does.
-pub(super) struct Team<'group> {
+pub(super) struct EpochState<'group> {
     pub group: &'group Group,
-    pub seating: Seating,
+    pub position: Position,
     pub averager: Averager,
     /// When the round before ended.
     pub round_start: Instant,
 }
 
-/// A rank's answer to the roll call.
+/// What a rank tells the others in a sync.
 #[derive(Serialize, Deserialize)]
-struct Answer {
+struct Vote {
     wants_to_stop: bool,
     sees_newcomers: bool,
 }
@@ -55,19 +55,19 @@ enum Ending {
     NewcomersWait,
 }
 
-impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
+impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
     pub fn new(
-        Rounds { plan, hooks, resumed }: Rounds<'a, M>,
+        Rounds { config, hooks, resumed }: Rounds<'a, M>,
         node: &'run Node,
         model: &'run mut M,
         train: &'run mut Train<'run, M>,
     ) -> Self {
-        let (state, fault) = match proposal(&plan, resumed, model, node.rank()) {
+        let (state, fault) = match proposal(&config, resumed, model, node.rank()) {
             Ok(state) => (state, None),
-            Err(fault) => (plan.initial_state(Tensors::new()), Some(fault)),
+            Err(fault) => (config.initial_state(Tensors::new()), Some(fault)),
         };
         let (is_running, reported, is_over) = (false, 0, false);
-        Self { plan, hooks, node, model, train, state, is_running, reported, fault, is_over }
+        Self { config, hooks, node, model, train, state, is_running, reported, fault, is_over }
     }
 
     pub fn run(mut self) -> Result<State> {
@@ -99,14 +99,14 @@ impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
     }
 
     fn run_with(&mut self, group: &Group) -> Result<Ending> {
-        let seating = self.meet(group)?;
-        let Plan { strategy, wire, .. } = &self.plan;
-        let clients = self.plan.clients_per_round();
+        let position = self.hand_over(group)?;
+        let RunConfig { strategy, wire, .. } = &self.config;
+        let clients = self.config.clients_per_round();
         let averager = Averager::new(&self.state.model, strategy.aggregate(), *wire, clients);
-        let mut team = Team { group, seating, averager, round_start: Instant::now() };
+        let mut epoch = EpochState { group, position, averager, round_start: Instant::now() };
         loop {
-            let answers = self.roll_call(group)?;
-            self.is_over = answers.iter().any(|answer| answer.wants_to_stop);
+            let votes = self.sync(group)?;
+            self.is_over = votes.iter().any(|vote| vote.wants_to_stop);
             if group.rank() == 0 {
                 self.report_round();
             }
@@ -114,7 +114,7 @@ impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
                 self.attempt(|this| model::import(this.model, &this.state.model, this.node.rank()));
             }
             // Even after the last round: they could not finish without the others.
-            if answers.iter().any(|answer| answer.sees_newcomers) {
+            if votes.iter().any(|vote| vote.sees_newcomers) {
                 return Ok(Ending::NewcomersWait);
             }
             if self.is_over {
@@ -124,18 +124,18 @@ impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
                 self.agree(group, ())?;
                 return Ok(Ending::Finished);
             }
-            self.run_round(&mut team)?;
+            self.run_round(&mut epoch)?;
         }
     }
 
     /// Returns once every rank holds the state that this one does.
-    fn roll_call(&mut self, group: &Group) -> Result<Vec<Answer>> {
+    fn sync(&mut self, group: &Group) -> Result<Vec<Vote>> {
         let rounds = self.state.rounds();
         let wants_to_stop = self.is_over
-            || rounds.len() >= self.plan.rounds
+            || rounds.len() >= self.config.rounds
             || rounds.last().is_some_and(&mut self.hooks.stop);
         let sees_newcomers = self.node.newcomers_waiting();
-        self.agree(group, Answer { wants_to_stop, sees_newcomers })
+        self.agree(group, Vote { wants_to_stop, sees_newcomers })
     }
 
     fn report_round(&mut self) {
@@ -176,14 +176,14 @@ impl<'a, 'run, M: Model + ?Sized> Session<'a, 'run, M> {
 
 /// The state that this rank would start the job from.
 fn proposal<M: Model + ?Sized>(
-    plan: &Plan<'_>,
+    config: &RunConfig<'_>,
     resumed: Option<State>,
     model: &M,
     rank: usize,
 ) -> Result<State, Fault> {
-    plan.check(resumed.as_ref())?;
+    config.check(resumed.as_ref())?;
     let own = model::export(model, rank)?;
-    let Some(state) = resumed else { return Ok(plan.initial_state(own)) };
+    let Some(state) = resumed else { return Ok(config.initial_state(own)) };
     own.pair_with(&state.model, || [format!("on rank {rank}"), "in the run to resume".to_owned()])?;
     Ok(state)
 }

@@ -1,43 +1,46 @@
 //! What all of a node's groups share, and how news of the job reaches calls that are waiting.
 
+mod epoch;
+
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
 use std::task::Waker;
 
 use noderun_actors::profiling::Recorder;
-use noderun_actors::worker::CallLog;
 use noderun_actors::{Failure, System};
 use noderun_transport::MeshId;
 use parking_lot::Mutex;
 
-use crate::{Error, group};
+pub(crate) use self::epoch::Epoch;
+use crate::Error;
 
 pub(crate) struct Job {
     pub system: Arc<System>,
     pub recorder: Arc<Recorder>,
-    pub alerts: Arc<Alerts>,
+    alerts: Arc<Alerts>,
     /// An epoch that only adds members does not end the one before it.
-    pub defers_newcomers: AtomicBool,
-    groups: Mutex<Vec<Weak<group::GroupState>>>,
+    defers_newcomers: AtomicBool,
 }
 
 /// Counts changes that calls must look at, so that the fast path reads one word.
 #[derive(Default)]
-pub(crate) struct Alerts {
+struct Alerts {
     count: AtomicU64,
     sleepers: Mutex<HashMap<MeshId, Waker>>,
 }
 
 impl Alerts {
     #[inline]
-    pub fn count(&self) -> u64 {
+    fn count(&self) -> u64 {
         self.count.load(Ordering::Acquire)
     }
 
-    pub fn raise(&self) {
+    fn raise(&self) {
         self.count.fetch_add(1, Ordering::Release);
-        self.sleepers.lock().values().for_each(Waker::wake_by_ref);
+        for sleeper in self.sleepers.lock().values() {
+            sleeper.wake_by_ref();
+        }
     }
 }
 
@@ -47,33 +50,18 @@ impl Job {
         let raised = alerts.clone();
         system.subscribe(move |_| raised.raise());
         let recorder = system.profiling().recorder().clone();
-        Arc::new(Self {
-            system,
-            recorder,
-            alerts,
-            defers_newcomers: false.into(),
-            groups: Mutex::default(),
-        })
+        Arc::new(Self { system, recorder, alerts, defers_newcomers: false.into() })
     }
 
-    pub fn register(&self, mesh: MeshId, waker: Waker, log: Arc<dyn CallLog>) {
-        self.alerts.sleepers.lock().insert(mesh, waker);
-        self.system.worker().journal().open(mesh, log);
+    pub fn defer_newcomers(&self, defer: bool) {
+        self.defers_newcomers.store(defer, Ordering::Relaxed);
+        self.alerts.raise();
     }
 
-    pub fn unregister(&self, mesh: MeshId) {
-        self.alerts.sleepers.lock().remove(&mesh);
-        self.system.worker().journal().retire(mesh);
-    }
-
-    pub fn track(&self, group: &Arc<group::GroupState>) {
-        let mut groups = self.groups.lock();
-        groups.retain(|group| group.strong_count() > 0);
-        groups.push(Arc::downgrade(group));
-    }
-
-    pub fn groups(&self) -> Vec<Arc<group::GroupState>> {
-        self.groups.lock().iter().filter_map(Weak::upgrade).collect()
+    /// Leaves the job, and wakes the calls that are still waiting.
+    pub fn leave(&self) {
+        self.system.leave();
+        self.alerts.raise();
     }
 
     /// Ends the job, with this node's `error` as the cause.

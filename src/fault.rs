@@ -1,6 +1,7 @@
 //! What can be wrong with a model, a client, a setting or a checkpoint.
 //!
-//! A checkpoint can hold a [`Fault::BadNumber`] as JSON, so its names never change.
+//! Users find [`Fault`] in `federated`. It is defined here because `Error` holds it. A checkpoint
+//! can hold a [`Fault::BadNumber`] as JSON, so its names never change.
 
 use std::path::PathBuf;
 
@@ -93,7 +94,7 @@ pub enum Fault {
         /// The error and its causes.
         message: String,
     },
-    /// Other code of the caller's returned an error: a [`Model`](super::Model) method, an
+    /// Other code of the caller's returned an error: a [`Model`](crate::federated::Model) method, an
     /// evaluation or a report.
     #[error("rank {rank} could not {action}: {message}")]
     #[non_exhaustive]
@@ -126,21 +127,21 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub(super) fn tensor(tensor: &str, problem: impl Into<String>) -> Self {
+    pub(crate) fn tensor(tensor: &str, problem: impl Into<String>) -> Self {
         Self::Tensor { tensor: tensor.to_owned(), problem: problem.into() }
     }
 
-    pub(super) fn setting(name: &str, problem: impl Into<String>) -> Self {
+    pub(crate) fn setting(name: &str, problem: impl Into<String>) -> Self {
         Self::Setting { name: name.to_owned(), problem: problem.into() }
     }
 
-    pub(super) fn callback(rank: usize, action: impl Into<String>, error: &BoxError) -> Self {
+    pub(crate) fn callback(rank: usize, action: impl Into<String>, error: &BoxError) -> Self {
         Self::Callback { rank, action: action.into(), message: with_causes(error) }
     }
 }
 
 /// Refuses a setting whose `value` is not `allowed`; `range` says what is.
-pub(super) fn require(name: &str, value: f64, allowed: bool, range: &str) -> Result<(), Fault> {
+pub(crate) fn require(name: &str, value: f64, allowed: bool, range: &str) -> Result<(), Fault> {
     if allowed && value.is_finite() {
         Ok(())
     } else {
@@ -149,7 +150,7 @@ pub(super) fn require(name: &str, value: f64, allowed: bool, range: &str) -> Res
 }
 
 /// An error cannot travel to other ranks, so its whole chain does, as text.
-pub(super) fn with_causes(error: &BoxError) -> String {
+pub(crate) fn with_causes(error: &BoxError) -> String {
     let causes = std::iter::successors(error.source(), |cause| cause.source());
     causes.fold(error.to_string(), |message, cause| format!("{message}: {cause}"))
 }

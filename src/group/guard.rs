@@ -1,0 +1,124 @@
+//! A call in progress on a channel: it runs plans on the fast path, and then on the executor.
+
+use std::time::Duration;
+
+use noderun_transport::Mesh;
+use parking_lot::MutexGuard;
+
+use super::call::Call;
+use super::channel::{Channel, ChannelState};
+use super::waiter::{Waiter, spins_allowed};
+use crate::collectives::algorithms::Request;
+use crate::collectives::executor::{Data, Executor, Header, Memory, Progress, Reached};
+use crate::collectives::fast_path;
+use crate::collectives::plan::Plan;
+use crate::{Error, Result};
+
+/// A call in progress. It holds its channel's lock.
+pub(crate) struct CallGuard<'a> {
+    pub channel: &'a Channel,
+    pub state: MutexGuard<'a, ChannelState>,
+    pub number: u64,
+    /// Until the call's first plan has taken it.
+    pub header: Option<Header>,
+    /// How long no link made progress, if anybody wants to know.
+    pub waited: Option<Duration>,
+}
+
+impl<'a> CallGuard<'a> {
+    /// Waits for the channel, and gives `call` its number.
+    #[inline]
+    pub fn begin(channel: &'a Channel, call: &Call) -> Result<Self> {
+        let mut state = channel.state.lock();
+        channel.epoch.check_if_alerted(&mut state.alerts_seen)?;
+        if let Some(error) = &state.broken {
+            return Err(error.clone());
+        }
+        let number = channel.log.begin(call);
+        let header = Some(call.header(channel.id, number));
+        Ok(Self { channel, state, number, header, waited: None })
+    }
+
+    /// Runs `request` on elements of `unit` bytes.
+    #[inline]
+    pub fn run<M: Memory + ?Sized>(
+        &mut self,
+        request: &Request,
+        unit: usize,
+        mut data: Data<M>,
+    ) -> Result<()> {
+        let (channel, header) = (self.channel, self.header.take());
+        let ChannelState { mesh, plans, executor, alerts_seen, broken, .. } = &mut *self.state;
+        let plan = plans.get(request, unit, || request.schedule(&channel.layout, channel.me));
+        let is_timed = self.waited.is_some();
+        let reached = if channel.layout.is_one_host() {
+            fast_path::run(plan, header.as_ref(), &mut data, mesh, spins_allowed(channel, is_timed))
+        } else {
+            Ok(Some(Reached::default()))
+        };
+        let mut waiter = Waiter::new(channel, self.number, is_timed);
+        let outcome = match reached {
+            Ok(None) => return Ok(()),
+            Ok(Some(reached)) => {
+                executor.begin(plan, header);
+                executor.skip(plan, reached);
+                execute(executor, plan, data, mesh, &mut waiter, alerts_seen)
+            }
+            Err(fault) => Err(waiter.explain(fault)),
+        };
+        if let Some(waited) = &mut self.waited {
+            *waited += waiter.total_wait();
+        }
+        outcome.inspect_err(|error| *broken = Some(error.clone()))
+    }
+
+    /// Runs `request` on plain bytes, with nothing to combine.
+    pub fn exchange(
+        &mut self,
+        request: &Request,
+        unit: usize,
+        input: &[u8],
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        self.run(request, unit, Data { input, buffer, base: 0, combine: None })
+    }
+
+    /// Ends the job, since a call that cannot go on would leave its peers waiting.
+    pub fn abandon(&mut self, error: Error) -> Error {
+        self.channel.epoch.abort(&error);
+        self.state.broken = Some(error.clone());
+        error
+    }
+}
+
+impl Drop for CallGuard<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.channel.log.end(self.number);
+    }
+}
+
+/// Polls a plan to its end, and sleeps while nothing moves.
+#[inline(never)]
+fn execute<M: Memory + ?Sized>(
+    executor: &mut Executor,
+    plan: &Plan,
+    mut data: Data<M>,
+    mesh: &mut Mesh,
+    waiter: &mut Waiter,
+    alerts_seen: &mut u64,
+) -> Result<()> {
+    loop {
+        let moved = mesh.drive();
+        match executor.poll(plan, &mut data, mesh).map_err(|fault| waiter.explain(fault))? {
+            Progress::Done => return Ok(()),
+            Progress::Advanced => waiter.advanced(),
+            Progress::Blocked => {
+                if let Some(nap) = waiter.blocked(moved, || executor.waiting_on(plan).collect())? {
+                    mesh.sleep(nap);
+                }
+            }
+        }
+        waiter.channel.epoch.check_if_alerted(alerts_seen)?;
+    }
+}
