@@ -31,7 +31,7 @@
 //! Afterwards, an [`Analysis`] reads the profile folder or any program's traces, and names the
 //! [`Straggler`].
 
-// What is public in these two and not exported below is for the program, through `internal`.
+// What `analysis` and `show` make public beyond the exports below is for `internal` alone.
 #[allow(missing_docs)]
 pub(crate) mod analysis;
 mod gathered;

@@ -68,7 +68,9 @@ fn check_barriers(merged: &Value) -> Vec<f64> {
         let key = (event["args"]["group"].as_str(), event["args"]["call"].as_u64());
         barriers.entry(key).or_default().push(span(event));
     }
-    barriers.values().for_each(|spans| assert_meet(spans, stated_error_us(merged)));
+    for spans in barriers.values() {
+        assert_meet(spans, stated_error_us(merged));
+    }
     let spread = |spans: Vec<(f64, f64)>| {
         let exits = || spans.iter().map(|span| span.1);
         exits().fold(f64::MIN, f64::max) - exits().fold(f64::MAX, f64::min)

@@ -95,7 +95,7 @@ fn a_silent_rank_is_named_and_hides_no_other() {
 }
 
 #[test]
-fn another_program_s_traces_are_carried_though_the_job_fails() {
+fn another_program_s_traces_are_uploaded_though_the_job_fails() {
     // Each trace takes several pieces, and lies in a folder of its own.
     let script = r#"mkdir "$NODERUN_PROFILE_DIR/a b" && cd "$NODERUN_PROFILE_DIR/a b"
         { echo '['; yes "{\"ph\":\"X\",\"name\":\"op\",\"ts\":$(date +%s)000000,\"dur\":1}," | head -n 30000; } >t.json

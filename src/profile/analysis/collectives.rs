@@ -5,16 +5,16 @@
 
 use std::collections::HashMap;
 
+use noderun_actors::statistics::median;
+
 use super::activity::Activity;
 use super::intervals::Span;
 use super::scan::digest;
-use noderun_actors::statistics::median;
 
 /// Fewer collectives than this say nothing about clocks.
 const MIN_FOR_CLOCKS: usize = 3;
 
 /// Each rank's part in each collective, sorted so that a collective's parts are adjacent.
-#[derive(Default)]
 pub struct Collectives(Vec<Part>);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

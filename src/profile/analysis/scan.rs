@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use crate::profile::Memory;
 use noderun_actors::profiling::spool::{STATUS_EVENT, Status};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::activity::{Activity, Call, Named, Step, Total};
 use super::intervals::{Span, Union};
+use crate::profile::Memory;
 use crate::profile::trace::{Event, Tracks, parse_micros, text};
 
 /// `B` events that nest deeper than this on one track are left out of the totals.

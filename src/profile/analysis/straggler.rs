@@ -5,9 +5,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use noderun_actors::statistics::{median, medians_of_others, spread};
+
 use super::Rank;
 use super::intervals::Span;
-use noderun_actors::statistics::{median, medians_of_others, spread};
 
 pub const MIN_STEPS: usize = 3;
 /// In the median step, a straggler's own time exceeds its peers' by at least this fraction.
