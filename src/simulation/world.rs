@@ -249,7 +249,7 @@ impl World {
         if self.rosters.entry((roster.job, roster.version.0)).or_insert_with(|| roster.clone())
             != roster
         {
-            self.violation.get_or_insert(format!("roster {} exists twice", roster.version.0));
+            self.violation.get_or_insert(format!("version {} has two rosters", roster.version.0));
         }
         let process = &mut self.processes[node.0 as usize];
         process.trainer.regroup(roster, node, &self.data);
