@@ -15,6 +15,7 @@ mod handle;
 pub mod iobench;
 mod mailbox;
 pub mod membership;
+pub mod procfs;
 pub mod profiling;
 mod roster;
 mod rpc;

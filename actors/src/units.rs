@@ -1,5 +1,6 @@
 //! Sizes and durations as people type and read them.
 
+use std::fmt::Display;
 use std::time::Duration;
 
 /// The longest duration that an option takes, which keeps deadline arithmetic from overflowing.
@@ -51,6 +52,11 @@ pub fn show_duration(duration: Duration) -> String {
         _ => (seconds / 3600.0, "h"),
     };
     format!("{} {unit}", one_decimal(count))
+}
+
+/// `1 rank`, `2 ranks`.
+pub fn counted<N: Display + PartialEq + From<u8>>(number: N, noun: impl Display) -> String {
+    format!("{number} {noun}{}", if number == N::from(1) { "" } else { "s" })
 }
 
 fn one_decimal(value: f64) -> f64 {

@@ -24,10 +24,6 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     text.chars().map(spell).collect()
 }
 
-pub fn host_name() -> String {
-    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
-}
-
 /// The first line about a job's bad end.
 pub fn headline(cause: &Failure) -> String {
     match cause {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use noderun_actors::environment::{self, Address};
 use noderun_actors::membership::lost;
+use noderun_actors::units::counted;
 use noderun_actors::{Config, Event, Failure, Loss, Roster, Seat, Secret, Settings, System};
 
 use crate::BadUsage;
@@ -117,9 +118,8 @@ fn announce(roster: &Roster, epoch: &mut u64) {
         warn(loss);
     }
     if std::mem::replace(epoch, roster.epoch) != roster.epoch {
-        let count = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
-        let ranks = count(roster.ranks().count(), "rank");
-        let servers = count(roster.servers().count(), "server");
+        let ranks = counted(roster.ranks().count(), "rank");
+        let servers = counted(roster.servers().count(), "server");
         note(format_args!("noderun: the job runs with {ranks} and {servers}"));
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use noderun_actors::show_ranks;
+pub use noderun_actors::units::counted as count;
 use noderun_actors::units::show_duration;
 use serde_json::{Value, json};
 
@@ -22,11 +23,6 @@ pub fn signed_time(ns: i64) -> String {
 
 pub fn percent(fraction: f64) -> String {
     format!("{:.0} %", fraction * 100.0)
-}
-
-/// `1 event`, `2 events`.
-pub fn count(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// `ranks 0-3, 7 on gpu1`. Either part may be unknown.

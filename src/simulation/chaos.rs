@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use noderun_actors::membership::{BEAT, Quorum};
 use noderun_actors::{NodeId, Roster, Seat};
-use noderun_transport::link::memory::Dice;
 
+use super::network::Dice;
 use super::world::{Faults, HEARTBEAT_TIMEOUT, World};
 
 const LONGEST_FAULT_MS: u64 = 2500;

@@ -3,6 +3,7 @@
 //! One seed decides everything in a run, and a failure prints it.
 
 mod chaos;
+mod network;
 mod scenarios;
 mod schedules;
 mod trainer;

@@ -5,9 +5,9 @@
 
 use std::sync::Arc;
 
-use noderun_transport::link::memory::{Dice, Network};
 use noderun_transport::{MeshId, NodeId};
 
+use super::network::{Dice, Network};
 use crate::collectives::algorithms::Request;
 use crate::collectives::element::{DType, Op};
 use crate::collectives::executor::{Data, Executor, Header, Progress, Reached};

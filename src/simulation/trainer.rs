@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use noderun_actors::{NodeId, Roster};
 use noderun_transport::MeshId;
-use noderun_transport::link::memory::{MemoryMesh, Network};
 
+use super::network::{MemoryMesh, Network};
 use crate::Algorithm;
 use crate::collectives::algorithms::Request;
 use crate::collectives::executor::{Data, Executor, Progress};

@@ -8,8 +8,8 @@ use std::time::Duration;
 use noderun_actors::membership::message::{JoinRequest, Message};
 use noderun_actors::membership::{BEAT, Membership, Output, Quorum};
 use noderun_actors::{Event, Exit, ExitStatus, Failure, Member, NodeId, Roster, Seat, Settings};
-use noderun_transport::link::memory::{Dice, Network};
 
+use super::network::{Dice, Network};
 use super::trainer::Trainer;
 
 pub const HEARTBEAT_TIMEOUT: Duration = Duration::from_millis(800);

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use super::Address;
 use super::slurm::{NodeList, tasks_on_node};
 use super::variables::{BadEnvironment, Result, Variables};
+use crate::procfs;
 
 /// Where a job's port comes from when nobody names one: below the kernel's own range.
 const DERIVED_PORTS: RangeInclusive<u16> = 10_000..=29_000;
@@ -157,14 +158,8 @@ impl Outer {
 /// MPICH's variables hold no job id, but a host's ranks all descend from one process: their first
 /// ancestor that is not a rank itself, or a wrapper around one.
 fn mpich_proxy() -> Option<u32> {
-    let parent = |pid: &u32| {
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    std::iter::successors(Some(std::os::unix::process::parent_id()), parent).find(|pid| {
-        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        !variables.split(|&byte| byte == 0).any(|variable| variable.starts_with(b"PMI_RANK="))
-    })
+    std::iter::successors(Some(std::os::unix::process::parent_id()), |&pid| procfs::parent(pid))
+        .find(|&pid| !procfs::has_variable(pid, "PMI_RANK"))
 }
 
 impl fmt::Display for Kind {

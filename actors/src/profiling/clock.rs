@@ -34,10 +34,9 @@ pub fn wall_ns() -> i64 {
 
 /// Equal in processes that share a monotonic clock: same host, boot and time namespace.
 pub fn identity() -> String {
-    let host = nix::unistd::gethostname().unwrap_or_default();
     let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let namespace = std::fs::read_link("/proc/self/ns/time").unwrap_or_default();
-    format!("{} {} {}", host.display(), boot.trim(), namespace.display())
+    format!("{} {} {}", crate::procfs::host_name(), boot.trim(), namespace.display())
 }
 
 /// Both clocks of one host at one moment.

@@ -69,9 +69,7 @@ fn assemble(config: Config) -> Result<System, String> {
     let (node, events, address) =
         open_planes(&config, listener).map_err(|cause| cause.to_string())?;
 
-    let host = nix::unistd::gethostname()
-        .map_or_else(|_| "?".into(), |name| name.to_string_lossy().into_owned());
-    let process = (host, std::process::id());
+    let process = (crate::procfs::host_name(), std::process::id());
     let contact = Arc::new(node.contact().clone());
     let me = JoinRequest::new(node.id(), config.seat, &config.settings, process, contact);
     let founder = is_founder

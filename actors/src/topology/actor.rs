@@ -29,7 +29,8 @@ request! {
 }
 
 /// A request from this process, which only the methods of [`TopologyHandle`] make.
-struct Task<T>(Box<dyn FnOnce(&mut Topology) -> Result<T, String> + Send>);
+struct Task<T>(Box<Work<T>>);
+type Work<T> = dyn FnOnce(&mut Topology) -> Result<T, String> + Send;
 
 impl<T: 'static> Message for Task<T> {
     type Result = Result<T, String>;

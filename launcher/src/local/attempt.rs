@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use noderun_actors::procfs::host_name;
 use noderun_actors::profiling::Uploader;
 use noderun_actors::{Event, Failure, NodeId, Roster, System};
 
@@ -13,7 +14,7 @@ use super::summary::{self, RankErrors};
 use super::traces;
 use crate::children::{Children, Ended, Signal, Wake};
 use crate::error_file::ErrorFile;
-use crate::messages::{failing_status, host_name};
+use crate::messages::failing_status;
 use crate::restart::{RankRestarts, restarts_job};
 
 /// After a failure, ranks that embed noderun get an error from their call. They have this long to

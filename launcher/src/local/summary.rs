@@ -5,12 +5,13 @@ use std::fmt::Write as _;
 use std::fs::File;
 use std::io::Write as _;
 
+use noderun_actors::procfs::host_name;
 use noderun_actors::{Exit, ExitStatus, Failure, show_ranks};
 
 use super::setup::Setup;
 use crate::children::{Console, Signal};
 use crate::error_file::{ErrorFile, RankError};
-use crate::messages::{headline, host_name, printable};
+use crate::messages::{headline, printable};
 
 /// How much of a rank's error travels to the other hosts.
 const MAX_CARRIED_BYTES: usize = 4096;

@@ -5,6 +5,7 @@ use std::process::{ChildStdin, Command};
 use std::sync::{Arc, Weak, mpsc};
 
 use anyhow::{Context, Result};
+use noderun_actors::procfs::host_name;
 use noderun_transport::address::local_ips;
 use parking_lot::Mutex;
 
@@ -12,7 +13,7 @@ use super::hosts::HostEntry;
 use super::protocol::{self, Order, READY_MARK, REQUEST_FLAG, Ready, Request, VERSION};
 use crate::LaunchConfig;
 use crate::children::Children;
-use crate::messages::{host_name, printable};
+use crate::messages::printable;
 use crate::program::{self, Program};
 
 /// No prompt, which nobody would see; no shared connection that would die with this job; and no

@@ -12,10 +12,10 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use noderun_actors::Settings;
 use noderun_actors::environment::Address;
+use noderun_actors::procfs::host_name;
 use noderun_transport::address::local_ips;
 
 use super::protocol::{self, Order, READY_MARK, Ready, Request, VERSION};
-use crate::messages::host_name;
 use crate::ports;
 use crate::program::Program;
 

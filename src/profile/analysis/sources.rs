@@ -202,7 +202,7 @@ fn lend_base_times(traces: &mut [Trace]) {
 
 fn warn_of_damage(Trace { path, outline, scan, .. }: &Trace, warnings: &mut Vec<String>) {
     let path = path.display();
-    let events = show::count(scan.events_by_phase.0.values().sum(), "event");
+    let events = show::count(scan.events_by_phase.0.values().sum::<u64>(), "event");
     if outline.cut_off {
         warnings
             .push(format!("{path} is cut off, as by a crash; kept the {events} before the cut"));

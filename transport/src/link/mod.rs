@@ -1,6 +1,5 @@
 //! Byte streams between two members of a group.
 
-pub mod memory;
 pub(crate) mod quic;
 pub(crate) mod shm;
 pub(crate) mod tcp;

@@ -14,6 +14,7 @@ use anyhow::Context;
 use clap::ValueEnum;
 use serde::Serialize;
 
+pub use noderun_actors::units::counted;
 pub use noderun_launcher::printable;
 pub use page::page;
 pub use progress::Progress;
@@ -62,11 +63,6 @@ pub fn note(text: impl Display) {
 /// Prints a warning on stderr.
 pub fn warn(text: impl Display) {
     note(format_args!("noderun: warning: {text}"));
-}
-
-/// A number with its noun, as `1 rank` or `4 ranks`.
-pub fn counted(number: usize, noun: impl Display) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// A path's last part.

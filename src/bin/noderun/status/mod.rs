@@ -6,6 +6,7 @@ mod tables;
 use anyhow::{Context, Result, bail};
 use noderun_actors::Secret;
 use noderun_actors::environment::{Address, LAUNCHER};
+use noderun_actors::procfs::{has_variable, parent};
 use noderun_actors::worker::status::{self, Door, Status};
 use noderun_launcher::BadUsage;
 
@@ -87,21 +88,10 @@ fn ask_here(pid: Option<u32>) -> Result<Vec<(Option<u32>, Status)>> {
 /// half, which is a child of the process that the user started.
 fn listener_for(pid: u32, doors: &[Door]) -> Option<u32> {
     let mut listeners = doors.iter().map(|door| door.pid);
-    let mut upward =
-        std::iter::successors(Some(pid), |&pid| parent(pid).filter(|_| is_launched(pid)));
+    let mut upward = std::iter::successors(Some(pid), |&pid| {
+        parent(pid).filter(|_| has_variable(pid, LAUNCHER))
+    });
     upward
         .find(|&above| listeners.clone().any(|listener| listener == above))
         .or_else(|| listeners.find(|&listener| parent(listener) == Some(pid)))
-}
-
-fn is_launched(pid: u32) -> bool {
-    let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let wanted = format!("{LAUNCHER}=");
-    variables.split(|&byte| byte == 0).any(|variable| variable.starts_with(wanted.as_bytes()))
-}
-
-fn parent(pid: u32) -> Option<u32> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
 }

@@ -33,7 +33,7 @@ impl RankLocation {
     pub fn new(node: &Node, source: Source) -> Result<Self> {
         let variables = Variables::current();
         let local_rank = variables.number("LOCAL_RANK")?.unwrap_or(0);
-        let host_name = nix::unistd::gethostname()?.display().to_string();
+        let host_name = noderun_actors::procfs::host_name();
         let binding = source.is_live().then(|| Binding::read(&variables)).transpose()?;
         let title = source.sysroot.as_ref().map(|root| root.display().to_string());
         let map = (local_rank == 0).then(|| describe(node, source, &variables)).transpose()?;

@@ -1,4 +1,4 @@
-//! Links inside one thread, on a simulated clock, for tests.
+//! Links inside one thread, on a simulated clock.
 //!
 //! One seed decides every delay and where the streams are cut into pieces, so a failure can be run
 //! again. Each stream keeps its order, as real ones do; different streams overtake each other.
@@ -8,10 +8,9 @@ use std::io;
 use std::sync::Arc;
 use std::task::Waker;
 
+use noderun_transport::link::Sleep;
+use noderun_transport::{Link, Links, MeshId, NodeId};
 use parking_lot::Mutex;
-
-use super::{Link, Sleep};
-use crate::{Links, MeshId, NodeId};
 
 /// A small seeded generator (SplitMix64), for simulations.
 #[derive(Clone, Debug)]
