@@ -1,8 +1,10 @@
 //! Numbers that training and evaluation report.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-/// A count of samples, and named figures per sample.
+/// A count of samples, named figures per sample, and histograms.
 ///
 /// A round's metrics are the mean of its clients', weighted by their samples and summed in client
 /// order.
@@ -17,6 +19,9 @@ use serde::{Deserialize, Serialize};
 pub struct Metrics {
     samples: u64,
     figures: Vec<Figure>,
+    /// By name, the count in each bin that is not empty.
+    #[serde(default)]
+    histograms: BTreeMap<String, BTreeMap<u64, u64>>,
 }
 
 /// Both forms are kept because converting one to the other rounds.
@@ -32,7 +37,7 @@ struct Figure {
 impl Metrics {
     /// The number of samples that were used. For a client, this is its weight in the average.
     pub fn new(samples: usize) -> Self {
-        Self { samples: samples as u64, figures: Vec::new() }
+        Self { samples: samples as u64, ..Self::default() }
     }
 
     /// Sets a figure from its mean over the samples.
@@ -47,6 +52,37 @@ impl Metrics {
     pub fn total(self, name: impl Into<String>, total: f64) -> Self {
         let mean = total / self.samples as f64;
         self.with(Figure { name: name.into(), mean, total })
+    }
+
+    /// Adds `(bin, count)` pairs to a histogram, such as a confusion matrix. Bins that stay empty
+    /// cost nothing, and a round adds up its clients' or parts' histograms exactly.
+    ///
+    /// A run keeps only its latest histograms, so that checkpoints stay small.
+    /// [`Rounds::summarise`](super::Rounds::summarise) turns them into figures that last.
+    ///
+    /// ```
+    /// use noderun::federated::Metrics;
+    ///
+    /// let metrics = Metrics::new(3).histogram("answers", [(7, 1), (2, 1), (7, 1)]);
+    /// assert!(metrics.counts("answers").eq([(2, 1), (7, 2)]));
+    /// ```
+    #[must_use]
+    pub fn histogram(
+        mut self,
+        name: impl Into<String>,
+        counts: impl IntoIterator<Item = (u64, u64)>,
+    ) -> Self {
+        let histogram = self.histograms.entry(name.into()).or_default();
+        for (bin, count) in counts.into_iter().filter(|&(_, count)| count > 0) {
+            let total = histogram.entry(bin).or_default();
+            *total = total.saturating_add(count);
+        }
+        self
+    }
+
+    /// The `(bin, count)` pairs of a histogram, in ascending order and without the empty bins.
+    pub fn counts(&self, name: &str) -> impl Iterator<Item = (u64, u64)> + use<'_> {
+        self.histograms.get(name).into_iter().flatten().map(|(&bin, &count)| (bin, count))
     }
 
     /// The number of samples.
@@ -73,12 +109,19 @@ impl Metrics {
         self
     }
 
-    /// Each figure's mean over the samples of the parts that have it.
+    pub(super) fn forget_histograms(&mut self) {
+        self.histograms.clear();
+    }
+
+    /// Each figure's mean over the samples of the parts that have it, and each histogram's sum.
     pub(super) fn combined<'a>(parts: impl Iterator<Item = &'a Self>) -> Self {
-        let mut samples = 0_u64;
+        let mut all = Self::default();
         let mut sums: Vec<(&str, f64, f64)> = Vec::new();
         for part in parts {
-            samples = samples.saturating_add(part.samples);
+            all.samples = all.samples.saturating_add(part.samples);
+            for name in part.histograms.keys() {
+                all = all.histogram(name, part.counts(name));
+            }
             for figure in &part.figures {
                 match sums.iter_mut().find(|(name, ..)| *name == figure.name) {
                     Some((_, total, count)) => {
@@ -94,7 +137,7 @@ impl Metrics {
             mean: total / count,
             total,
         });
-        Self { samples, figures: figures.collect() }
+        Self { figures: figures.collect(), ..all }
     }
 }
 

@@ -28,6 +28,13 @@ pub struct Round {
     pub training: Metrics,
     /// The metrics of the new model, if it was evaluated.
     pub evaluation: Option<Metrics>,
+    /// The same for each part or client that was evaluated, by its number and in that order. Only
+    /// the latest evaluated round keeps these.
+    #[serde(default)]
+    pub evaluation_parts: Vec<(usize, Metrics)>,
+    /// The metrics of the new model on the clients' validation data, if it was validated.
+    #[serde(default)]
+    pub validation: Option<Metrics>,
     /// Where each rank's time went, in rank order.
     pub ranks: Vec<RankReport>,
     /// Every selected client, in client order. Only the latest round keeps these, so that memory
@@ -89,6 +96,26 @@ pub enum Outcome {
     Absent,
     /// Its update held a bad number, and such updates are left out.
     LeftOut(Box<Fault>),
+}
+
+impl Round {
+    /// Drops what only the latest round keeps.
+    pub(super) fn forget_training_details(&mut self) {
+        self.clients = Vec::new();
+        self.training.forget_histograms();
+    }
+
+    pub(super) fn is_evaluated(&self) -> bool {
+        self.evaluation.is_some() || self.validation.is_some()
+    }
+
+    /// Drops what only the latest evaluated round keeps.
+    pub(super) fn forget_evaluation_details(&mut self) {
+        self.evaluation_parts = Vec::new();
+        for metrics in self.evaluation.iter_mut().chain(&mut self.validation) {
+            metrics.forget_histograms();
+        }
+    }
 }
 
 impl ClientReport {

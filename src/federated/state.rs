@@ -81,7 +81,12 @@ impl State {
                 .map(|report| (report.client, report.simulated_seconds.unwrap_or(report.seconds))),
         );
         if let Some(previous) = self.record.rounds.last_mut() {
-            previous.clients = Vec::new();
+            previous.forget_training_details();
+        }
+        if round.is_evaluated()
+            && let Some(previous) = self.record.rounds.iter_mut().rfind(|old| old.is_evaluated())
+        {
+            previous.forget_evaluation_details();
         }
         self.record.rounds.push(round);
         (self.model, self.memory) = (model, memory);

@@ -30,6 +30,7 @@ pub(super) struct RunConfig<'a> {
     pub speeds: Option<Speeds>,
     pub leave_out_bad_updates: bool,
     pub evaluated: Option<Evaluated>,
+    pub is_validated: bool,
     pub evaluate_every: usize,
     pub caller_settings: BTreeMap<String, String>,
     /// What a stored run that lacks one of `caller_settings` is taken to have had.
@@ -74,6 +75,7 @@ impl RunConfig<'_> {
             speeds: None,
             leave_out_bad_updates: false,
             evaluated: None,
+            is_validated: false,
             evaluate_every: 1,
             caller_settings: BTreeMap::new(),
             caller_defaults: BTreeMap::new(),
@@ -162,6 +164,7 @@ impl RunConfig<'_> {
             ("rounds", self.rounds.to_string()),
             ("grouping", format!("{:?}", self.grouping)),
             ("evaluation", self.evaluated.map_or("none".to_owned(), |on| format!("{on:?}"))),
+            ("validation", self.is_validated.to_string()),
             ("evaluate_every", self.evaluate_every.to_string()),
         ];
         settings.library.extend(for_now.map(|(name, value)| (name.to_owned(), value)));
@@ -231,8 +234,19 @@ impl RunConfig<'_> {
 
     /// The parts or clients that this rank evaluates. `None` if the round is not evaluated.
     pub fn evaluation_share(&self, round: usize, position: &Position) -> Option<Vec<usize>> {
-        let is_due = round.is_multiple_of(self.evaluate_every) || round == self.rounds;
-        let count = match (self.evaluated.filter(|_| is_due)?, &self.clients.held) {
+        self.share(self.evaluated?, round, position)
+    }
+
+    /// The clients that this rank validates. `None` if the round is not validated.
+    pub fn validation_share(&self, round: usize, position: &Position) -> Option<Vec<usize>> {
+        self.share(self.is_validated.then_some(Evaluated::Clients)?, round, position)
+    }
+
+    fn share(&self, of: Evaluated, round: usize, position: &Position) -> Option<Vec<usize>> {
+        if !round.is_multiple_of(self.evaluate_every) && round != self.rounds {
+            return None;
+        }
+        let count = match (of, &self.clients.held) {
             (Evaluated::Clients, Some(held)) => return Some(held.iter().copied().collect()),
             (Evaluated::Clients, None) => self.clients.count,
             (Evaluated::Parts(parts), _) => parts,

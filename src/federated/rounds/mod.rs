@@ -50,6 +50,7 @@ pub enum Weighting {
 
 type Train<'a, M> = dyn FnMut(&mut M, &Task<'_>) -> Result<Metrics, BoxError> + 'a;
 type Evaluate<'a, M> = dyn FnMut(&mut M, usize) -> Result<Metrics, BoxError> + 'a;
+type Summarise<'a> = dyn Fn(Metrics) -> Metrics + 'a;
 type Stop<'a> = dyn FnMut(&Round) -> bool + 'a;
 type OnRound<'a> = dyn FnMut(&Round, &State) -> Result<(), BoxError> + 'a;
 type OnFinish<'a> = dyn FnOnce(&State) -> Result<(), BoxError> + 'a;
@@ -57,6 +58,8 @@ type OnFinish<'a> = dyn FnOnce(&State) -> Result<(), BoxError> + 'a;
 /// The caller's code, apart from training.
 struct Hooks<'a, M: ?Sized> {
     evaluate: Box<Evaluate<'a, M>>,
+    validate: Box<Evaluate<'a, M>>,
+    summarise: Box<Summarise<'a>>,
     stop: Box<Stop<'a>>,
     on_round: Box<OnRound<'a>>,
     on_finish: Option<Box<OnFinish<'a>>>,
@@ -101,6 +104,8 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     pub fn new(clients: Clients) -> Self {
         let hooks = Hooks {
             evaluate: Box::new(|_, _| Ok(Metrics::default())),
+            validate: Box::new(|_, _| Ok(Metrics::default())),
+            summarise: Box::new(|metrics| metrics),
             stop: Box::new(|_| false),
             on_round: Box::new(|_, _| Ok(())),
             on_finish: None,
@@ -212,6 +217,26 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
     ) -> Self {
         self.config.evaluated = Some(Evaluated::Clients);
         self.hooks.evaluate = Box::new(evaluate);
+        self
+    }
+
+    /// Also evaluates each new model on every client's validation data, which settings can be chosen
+    /// on without touching the test data. The closure gets a client's number; a silo's runs on its
+    /// rank. The result is [`Round::validation`].
+    pub fn validate_clients(
+        mut self,
+        validate: impl FnMut(&mut M, usize) -> Result<Metrics, BoxError> + 'a,
+    ) -> Self {
+        self.config.is_validated = true;
+        self.hooks.validate = Box::new(validate);
+        self
+    }
+
+    /// Works out figures that are no mean over samples, such as an AUC from pooled
+    /// [histograms](Metrics::histogram). A round stores what `summarise` makes of its evaluation, of
+    /// each part of that, and of its validation. It runs on every rank, and must give the same there.
+    pub fn summarise(mut self, summarise: impl Fn(Metrics) -> Metrics + 'a) -> Self {
+        self.hooks.summarise = Box::new(summarise);
         self
     }
 

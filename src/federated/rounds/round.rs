@@ -7,7 +7,7 @@ use tracing::info_span;
 
 use super::config::Assignment;
 use super::runner::{EpochState, Runner};
-use super::{TARGET, Task};
+use super::{Evaluate, Hooks, Summarise, TARGET, Task};
 use crate::fault::with_causes;
 use crate::federated::agreement::fail_together;
 use crate::federated::keyed::{Draws, Purpose};
@@ -22,11 +22,14 @@ use crate::{Group, Result};
 struct RankResult {
     report: RankReport,
     seconds: f64,
-    /// By part or client.
-    evaluations: Vec<(usize, Metrics)>,
+    evaluations: Option<Parts>,
+    validations: Option<Parts>,
 }
 
-impl<M: Model + ?Sized> Runner<'_, '_, M> {
+/// Metrics by the number of a part or a client.
+type Parts = Vec<(usize, Metrics)>;
+
+impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
     pub fn run_round(&mut self, epoch: &mut EpochState<'_>) -> Result<()> {
         let (group, number) = (epoch.group, self.state.rounds().len() + 1);
         let _span = info_span!(target: TARGET, "round", round = number).entered();
@@ -41,10 +44,13 @@ impl<M: Model + ?Sized> Runner<'_, '_, M> {
         let (next, averaging_seconds) = timed(|| self.average(epoch, number, &trained));
         let (model, memory) = next?;
 
-        let share = self.config.evaluation_share(number, &epoch.position);
-        let (evaluations, evaluation_seconds) = timed(|| {
-            let parts = share.as_deref().filter(|parts| !parts.is_empty())?;
-            self.attempt(|this| this.evaluate(&model, parts))
+        let tested = self.config.evaluation_share(number, &epoch.position);
+        let validated = self.config.validation_share(number, &epoch.position);
+        let ([evaluations, validations], evaluation_seconds) = timed(|| {
+            [
+                self.evaluate(&model, tested, "evaluate part", |hooks| &mut hooks.evaluate),
+                self.evaluate(&model, validated, "validate client", |hooks| &mut hooks.validate),
+            ]
         });
 
         let simulated = trained[group.rank()].iter().filter_map(|client| client.simulated_seconds);
@@ -62,12 +68,11 @@ impl<M: Model + ?Sized> Runner<'_, '_, M> {
                 .map(|_| simulated.fold(0.0, |a, b| a + b)),
         };
         let seconds = epoch.round_start.elapsed().as_secs_f64();
-        let evaluations = evaluations.unwrap_or_default();
-        let results = self.agree(group, RankResult { report, seconds, evaluations })?;
+        let results = self.agree(group, RankResult { report, seconds, evaluations, validations })?;
         epoch.round_start = Instant::now();
 
         let clients = trained.into_iter().flatten().chain(untrained).collect();
-        let round = summarise(number, group, clients, results, share.is_some());
+        let round = combine(number, group, clients, results, &self.hooks.summarise);
         self.state.advance(round, model, memory);
         Ok(())
     }
@@ -170,22 +175,31 @@ impl<M: Model + ?Sized> Runner<'_, '_, M> {
         Ok((model, memory))
     }
 
+    /// Runs a `hook` on this rank's `share` of the parts, if the round has any.
     fn evaluate(
         &mut self,
         next: &Tensors,
-        parts: &[usize],
-    ) -> Result<Vec<(usize, Metrics)>, Fault> {
+        share: Option<Vec<usize>>,
+        action: &str,
+        hook: for<'h> fn(&'h mut Hooks<'a, M>) -> &'h mut Box<Evaluate<'a, M>>,
+    ) -> Option<Parts> {
+        let parts = share?;
+        if parts.is_empty() {
+            return Some(Parts::new());
+        }
         let _span = info_span!(target: TARGET, "evaluate", phase = "evaluate").entered();
         let rank = self.node.rank();
-        let evaluate_part = |&part| {
-            // Each part starts afresh, so that it cannot matter which parts share a rank.
-            model::import(self.model, next, rank)?;
-            match (self.hooks.evaluate)(self.model, part) {
-                Ok(metrics) => Ok((part, metrics)),
-                Err(error) => Err(Fault::callback(rank, format!("evaluate part {part}"), &error)),
-            }
-        };
-        parts.iter().map(evaluate_part).collect()
+        self.attempt(|this| {
+            let evaluate_part = |part| {
+                // Each part starts afresh, so that it cannot matter which parts share a rank.
+                model::import(this.model, next, rank)?;
+                match hook(&mut this.hooks)(this.model, part) {
+                    Ok(metrics) => Ok((part, metrics)),
+                    Err(error) => Err(Fault::callback(rank, format!("{action} {part}"), &error)),
+                }
+            };
+            parts.into_iter().map(evaluate_part).collect()
+        })
     }
 }
 
@@ -210,22 +224,33 @@ fn nobody_counts(round: usize, trained: &[Vec<ClientReport>]) -> Fault {
     Fault::ZeroWeight { reason }
 }
 
-fn summarise(
+/// All ranks' parts in order. `None` if the round had none to share out.
+fn in_order(shares: impl Iterator<Item = Option<Parts>>) -> Option<Parts> {
+    let mut parts = Parts::new();
+    for share in shares {
+        parts.extend(share?);
+    }
+    parts.sort_unstable_by_key(|(part, _)| *part);
+    Some(parts)
+}
+
+fn combine(
     number: usize,
     group: &Group,
     mut clients: Vec<ClientReport>,
-    results: Vec<RankResult>,
-    is_evaluated: bool,
+    mut results: Vec<RankResult>,
+    summarise: &Summarise<'_>,
 ) -> Round {
     clients.sort_unstable_by_key(|report| report.client);
     let seconds = results.iter().map(|result| result.seconds).fold(0.0, f64::max);
-    let (mut ranks, mut evaluations) = (Vec::with_capacity(results.len()), Vec::new());
-    for RankResult { report, evaluations: own, .. } in results {
+    let evaluations = in_order(results.iter_mut().map(|result| result.evaluations.take()));
+    let validations = in_order(results.iter_mut().map(|result| result.validations.take()));
+    let pool = |parts: &Parts| summarise(Metrics::combined(parts.iter().map(|(_, part)| part)));
+    let mut ranks = Vec::with_capacity(results.len());
+    for RankResult { report, .. } in results {
         let busy = report.training_seconds + report.averaging_seconds + report.evaluation_seconds;
         ranks.push(RankReport { idle_seconds: (seconds - busy).max(0.0), ..report });
-        evaluations.extend(own);
     }
-    evaluations.sort_unstable_by_key(|(part, _)| *part);
     Round {
         number,
         world_size: group.size(),
@@ -235,7 +260,11 @@ fn summarise(
         selected: clients.len(),
         averaged: averaged(&clients).count(),
         training: Metrics::combined(averaged(&clients).map(|report| &report.metrics)),
-        evaluation: is_evaluated.then(|| Metrics::combined(evaluations.iter().map(|(_, m)| m))),
+        evaluation: evaluations.as_ref().map(pool),
+        evaluation_parts: (evaluations.into_iter().flatten())
+            .map(|(part, metrics)| (part, summarise(metrics)))
+            .collect(),
+        validation: validations.as_ref().map(pool),
         ranks,
         clients,
     }

@@ -3,14 +3,16 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, FromArgMatches, ValueEnum};
 use noderun::federated::{Grouping, Wire};
 
+use super::class_weights::ClassWeights;
 use super::network::Kind;
 use super::partition::Partition;
 use super::ranges::{Parsed, below_one, not_negative, positive, share};
+use super::schedule::Schedule;
 use super::{data, speeds, strategy};
 
 const ABOUT: &str = "Train a classifier by federated averaging";
@@ -52,6 +54,9 @@ pub struct Options {
     /// Test after every Nth round
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count)]
     pub evaluate_every: usize,
+    /// The share of each client's samples that is held out to choose settings on
+    #[arg(long, value_name = "SHARE", default_value_t = 0.0, value_parser = below_one)]
+    pub validation_fraction: f64,
     /// Decides the partition, the first model, each round's clients and their batches
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -104,6 +109,12 @@ pub struct Training {
     /// The learning rate
     #[arg(long, value_name = "X", default_value_t = 0.1, value_parser = positive)]
     pub lr: f64,
+    /// How it falls over the rounds: constant, cosine, exponential:0.99 or step:30,0.1
+    #[arg(long, value_name = "KIND", default_value = "constant")]
+    pub lr_schedule: Schedule,
+    /// What each class counts for in the loss: none, balanced, or a list such as yes=5,no=1
+    #[arg(long, alias = "class-weight", value_name = "WEIGHTS", default_value = "none")]
+    pub class_weights: ClassWeights,
     /// As in PyTorch's SGD; it starts from rest in every round
     #[arg(long, value_name = "X", default_value_t = 0.0, value_parser = below_one)]
     pub momentum: f64,
@@ -136,6 +147,17 @@ pub const FULL_BATCH: usize = usize::MAX;
 impl Options {
     pub fn rounds(&self) -> usize {
         self.rounds.unwrap_or(if self.target_accuracy.is_some() { 1000 } else { 100 })
+    }
+
+    /// Refuses options that contradict each other.
+    pub fn check(&self) -> Result<()> {
+        let Training { model, hidden, .. } = self.training;
+        ensure!(
+            model != Kind::Linear || hidden.is_none(),
+            "--hidden means nothing to --model linear, which has no hidden layer"
+        );
+        self.training.lr_schedule.check(self.rounds())?;
+        self.strategy.build().map(drop)
     }
 
     pub fn has_silos(&self) -> bool {

@@ -8,16 +8,13 @@ use noderun::federated::{Clients, Metrics, Round, Rounds, State, Task};
 
 use super::args::{FULL_BATCH, Options, Typed};
 use super::data::Dataset;
-use super::network::{LocalTraining, Network, Sgd};
+use super::evaluation::Evaluation;
+use super::network::{Kind, LocalTraining, Network, Sgd};
 use super::partition;
 use super::record::{DATA_DIGEST, Settings};
 use crate::output::name_of;
 
 const DEFAULT_CLIENTS: usize = 10;
-/// The test samples are cut into at most this many parts, which many world sizes share evenly.
-const TEST_PARTS: usize = 60;
-/// Fewer test samples than this are not worth a part of their own.
-const PART_SAMPLES: usize = 60;
 
 /// A rank's place in the job. The launcher, which has none, checks what it can without.
 #[derive(Clone, Copy)]
@@ -35,7 +32,9 @@ pub struct Experiment {
     pub ids: Vec<String>,
     /// Each client's training samples; none for a silo whose file is elsewhere.
     pub holdings: Vec<Vec<u32>>,
+    pub evaluation: Evaluation,
     pub settings: Settings,
+    class_weights: Vec<f32>,
     job_rank: Option<JobRank>,
 }
 
@@ -45,8 +44,8 @@ const FREE_SETTINGS: [&str; 5] =
 
 impl Experiment {
     pub fn new(options: Options, typed: Typed, job_rank: Option<JobRank>) -> Result<Self> {
-        options.strategy.build()?;
-        let (data, holdings) = match &options.silo_data {
+        options.check()?;
+        let (data, mut holdings) = match &options.silo_data {
             Some(pattern) => own_silo(pattern, &options, job_rank)?,
             None => share_out(&options, job_rank)?,
         };
@@ -54,6 +53,9 @@ impl Experiment {
             Some(owners) => owners.names.clone(),
             None => (0..holdings.len()).map(|client| client.to_string()).collect(),
         };
+        let evaluation = Evaluation::new(&data, &ids, &mut holdings, options.validation_fraction)?;
+        let labels = holdings.iter().flatten().map(|&sample| data.train.labels[sample as usize]);
+        let class_weights = options.training.class_weights.of(&data.classes, labels)?;
         let settings = settings(&options, &data, ids.len())?;
         Ok(Self {
             typed: options.portable(typed)?,
@@ -61,7 +63,9 @@ impl Experiment {
             data,
             ids,
             holdings,
+            evaluation,
             settings,
+            class_weights,
             job_rank,
         })
     }
@@ -82,8 +86,6 @@ impl Experiment {
         } else {
             Clients::simulated(count)
         };
-        let tests = self.data.test.len();
-        let parts = tests.div_ceil(PART_SAMPLES).min(TEST_PARTS);
         let mut rounds = Rounds::new(clients.named(&self.ids))
             .rounds(options.rounds())
             .fraction(options.fraction)
@@ -94,11 +96,8 @@ impl Experiment {
             .wire(options.wire)
             .dropout(options.dropout)
             .leave_out_bad_updates(options.skip_bad_updates)
-            .evaluate(parts, move |network: &mut Network, part| {
-                let bound = |part| (tests * part / parts) as u32;
-                Ok(self.test(network, &Vec::from_iter(bound(part)..bound(part + 1))))
-            })
             .evaluate_every(options.evaluate_every);
+        rounds = self.evaluation.add_to(rounds, &self.data);
         let defaults = default_settings(&self.settings["strategy"])?;
         for (name, value) in &self.settings {
             if !FREE_SETTINGS.contains(&name.as_str()) {
@@ -120,24 +119,16 @@ impl Experiment {
 
     pub fn train(&self, network: &mut Network, task: &Task) -> Metrics {
         let (training, samples) = (&self.options.training, &self.holdings[task.client]);
+        let decay = training.lr_schedule.factor(task.round, self.options.rounds());
         let sgd = Sgd {
-            rate: training.lr as f32,
+            rate: (training.lr * decay) as f32,
             momentum: training.momentum as f32,
             weight_decay: training.weight_decay as f32,
             proximal: task.proximal_mu as f32,
         };
         let local =
-            LocalTraining { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed };
+            LocalTraining { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed, class_weights: &self.class_weights };
         Metrics::new(samples.len()).mean("loss", network.train(&self.data.train, samples, local))
-    }
-
-    fn test(&self, network: &mut Network, samples: &[u32]) -> Metrics {
-        let (mut loss, mut right) = (0.0, 0.0);
-        network.test(&self.data.test, samples, |score| {
-            loss += f64::from(score.loss);
-            right += f64::from(score.right);
-        });
-        Metrics::new(samples.len()).total("accuracy", right).total("loss", loss)
     }
 
     /// Whether this round is the last, by its number or by reaching the target.
@@ -168,8 +159,12 @@ impl Experiment {
             Some(_) => "each silo's own".to_owned(),
             None => train.len().to_string(),
         };
+        let validation = match (self.options.validation_fraction * 1e4).round() / 100.0 {
+            0.0 => String::new(),
+            percent => format!(", {percent} % of them for validation"),
+        };
         format!(
-            "{training} training samples of {shape} in {} classes; {} test samples ({split})",
+            "{training} training samples of {shape} in {} classes{validation}; {} test samples ({split})",
             classes.len(),
             test.len()
         )
@@ -248,9 +243,10 @@ fn option_settings(options: &Options) -> Result<Settings> {
     let Options { training, strategy, .. } = options;
     let batch = Some(training.batch).filter(|&batch| batch != FULL_BATCH);
     let or_none = |value: Option<String>| value.unwrap_or_else(|| "none".to_owned());
+    let hidden = Some(training.hidden()).filter(|_| training.model != Kind::Linear);
     let common = [
         ("model", name_of(&training.model)),
-        ("hidden", training.hidden().map(|width| width.to_string()).join(",")),
+        ("hidden", or_none(hidden.map(|[first, second]| format!("{first},{second}")))),
         ("silos", options.has_silos().to_string()),
         ("fraction", options.fraction.to_string()),
         ("rounds", options.rounds().to_string()),
@@ -259,6 +255,9 @@ fn option_settings(options: &Options) -> Result<Settings> {
         ("epochs", training.epochs.to_string()),
         ("batch", batch.map_or("full".to_owned(), |batch| batch.to_string())),
         ("lr", training.lr.to_string()),
+        ("lr-schedule", training.lr_schedule.setting(options.rounds())),
+        ("class-weights", training.class_weights.to_string()),
+        ("validation-fraction", options.validation_fraction.to_string()),
         ("momentum", training.momentum.to_string()),
         ("weight-decay", training.weight_decay.to_string()),
         ("strategy", name_of(&strategy.strategy)),

@@ -1,7 +1,9 @@
 //! The `fedavg` job: a built-in network, trained on the user's data by federated rounds.
 
 mod args;
+mod class_weights;
 mod data;
+mod evaluation;
 mod experiment;
 mod folder;
 mod network;
@@ -12,9 +14,14 @@ pub mod record;
 mod report;
 mod reporter;
 mod resume;
+mod schedule;
+mod scorecard;
+mod scores;
 mod shape;
 mod speeds;
 mod strategy;
+mod summary;
+mod tensorboard;
 
 use std::cell::RefCell;
 use std::path::{Path, PathBuf};
@@ -69,7 +76,16 @@ pub fn run(args: &Args) -> Result<()> {
     match rounds.run(&node, &mut network, |network, task| Ok(experiment.train(network, task))) {
         // Every rank has this error. In a strict job, rank 0 is enough to say it and fail the job.
         Err(Error::Federated(_)) if node.rank() != 0 && !node.is_elastic() => return Ok(()),
-        ran => ran.and_then(|_| node.finish())?,
+        Err(error) => {
+            reporter.borrow().record_divergence(&error);
+            return Err(error.into());
+        }
+        Ok(state) => {
+            // A site that cannot write its copy still lets the others finish.
+            let saved = reporter.borrow().save_at_site(&state);
+            node.finish()?;
+            saved?;
+        }
     }
     ensure!(!reporter.borrow().is_pipe_closed(), output::ClosedPipe);
     Ok(())

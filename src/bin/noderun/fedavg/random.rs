@@ -10,6 +10,7 @@ pub enum Purpose {
     Partition = 2,
     Weights = 3,
     Batches = 4,
+    ValidationSplit = 5,
 }
 
 pub struct Random(ChaCha8Rng);

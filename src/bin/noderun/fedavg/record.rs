@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use noderun::federated::Round;
+use noderun::federated::{Metrics, Round};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,7 @@ use super::shape::{Shape, Volume};
 pub const MANIFEST: &str = "settings.json";
 pub const INPUTS: &str = "inputs.json";
 pub const METRICS: &str = "metrics.csv";
+pub const DIVERGENCE: &str = "diverged.json";
 /// Of the whole folder's layout.
 pub const VERSION: u32 = 1;
 /// The setting that stands for the samples' values.
@@ -53,6 +54,14 @@ pub struct Inputs {
     test_split: String,
 }
 
+/// `diverged.json`. It stands alone, since a run can diverge before it has saved anything else.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Divergence {
+    pub version: u32,
+    pub settings: Settings,
+    pub cause: String,
+}
+
 /// A run's last line of JSON.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Outcome {
@@ -64,10 +73,15 @@ pub struct Outcome {
     pub total_seconds: f64,
     pub total_simulated_seconds: Option<f64>,
     pub model_sha256: String,
+    pub auc: Option<f64>,
+    pub balanced_accuracy: Option<f64>,
+    /// The accuracy of always answering the commonest class of the test samples.
+    pub majority_accuracy: Option<f64>,
+    pub validation_accuracy: Option<f64>,
 }
 
 /// A line of `metrics.csv`, and a round's line of JSON.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     pub round: usize,
     pub accuracy: Option<f64>,
@@ -78,12 +92,26 @@ pub struct Row {
     pub world_size: usize,
     pub selected: usize,
     pub averaged: usize,
+    pub auc: Option<f64>,
+    pub balanced_accuracy: Option<f64>,
+    pub majority_accuracy: Option<f64>,
+    pub validation_accuracy: Option<f64>,
+    pub validation_loss: Option<f64>,
+    pub validation_auc: Option<f64>,
+    pub validation_balanced_accuracy: Option<f64>,
 }
 
 impl Manifest {
     /// `None` if the folder has none.
     pub fn read(folder: &Path) -> Result<Option<Self>> {
         read_versioned(&folder.join(MANIFEST))
+    }
+}
+
+impl Divergence {
+    /// `None` if the folder has none.
+    pub fn read(folder: &Path) -> Result<Option<Self>> {
+        read_versioned(&folder.join(DIVERGENCE))
     }
 }
 
@@ -135,7 +163,9 @@ fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
 
 impl Row {
     pub fn of(round: &Round) -> Self {
-        let tested = |name| round.evaluation.as_ref().and_then(|metrics| metrics.get(name));
+        let figure = |metrics: &Option<Metrics>, name| metrics.as_ref()?.get(name);
+        let tested = |name| figure(&round.evaluation, name);
+        let validated = |name| figure(&round.validation, name);
         Self {
             round: round.number,
             accuracy: tested("accuracy"),
@@ -146,6 +176,13 @@ impl Row {
             world_size: round.world_size,
             selected: round.selected,
             averaged: round.averaged,
+            auc: tested("auc"),
+            balanced_accuracy: tested("balanced_accuracy"),
+            majority_accuracy: tested("majority_accuracy"),
+            validation_accuracy: validated("accuracy"),
+            validation_loss: validated("loss"),
+            validation_auc: validated("auc"),
+            validation_balanced_accuracy: validated("balanced_accuracy"),
         }
     }
 
@@ -160,15 +197,20 @@ impl Outcome {
     pub fn of(rows: &[Row], target: Option<f64>, model_sha256: String) -> Self {
         let best = best(rows);
         let simulated = rows.iter().filter_map(|row| row.simulated_seconds);
+        let tested = rows.iter().rfind(|row| row.accuracy.is_some());
         Self {
             rounds: rows.last().map_or(0, |row| row.round),
-            accuracy: rows.iter().rev().find_map(|row| row.accuracy),
+            accuracy: tested.and_then(|row| row.accuracy),
             best_accuracy: best.map(|(_, accuracy)| accuracy),
             best_round: best.map(|(round, _)| round),
             rounds_to_target: target.and_then(|target| rounds_to(target, rows)),
             total_seconds: rows.iter().map(|row| row.seconds).sum(),
             total_simulated_seconds: simulated.reduce(|a, b| a + b),
             model_sha256,
+            auc: tested.and_then(|row| row.auc),
+            balanced_accuracy: tested.and_then(|row| row.balanced_accuracy),
+            majority_accuracy: tested.and_then(|row| row.majority_accuracy),
+            validation_accuracy: tested.and_then(|row| row.validation_accuracy),
         }
     }
 }

@@ -1,6 +1,7 @@
 //! `report.html`: the figures that its template draws.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -10,12 +11,17 @@ use serde_json::{Value, json};
 
 use super::experiment::Experiment;
 use super::record::{Outcome, Row};
+use super::scorecard::{Scorecard, Scores};
 use crate::output::chart::{Axis, heat, polyline};
-use crate::output::page;
+use crate::output::{page, percent, shortened};
 
 /// The label mix is drawn for this many clients and classes; `clients.csv` has them all.
 const MOST_CLIENTS: usize = 200;
 const MOST_CLASSES: usize = 64;
+/// The confusion matrix is drawn for this many classes. Of more, this many weakest are listed.
+const MOST_CONFUSED: usize = 20;
+/// Each site's recall is shown for this many classes.
+const MOST_RECALLS: usize = 4;
 /// The letters that fit across the label mix, and in its margins.
 const ROW_LETTERS: usize = 120;
 const MARGIN_LETTERS: usize = 14;
@@ -24,6 +30,7 @@ pub fn draw(
     experiment: &Experiment,
     state: &State,
     outcome: &Outcome,
+    card: Option<&Scorecard>,
     finished: bool,
 ) -> Result<String> {
     let rows: Vec<Row> = state.rounds().iter().map(Row::of).collect();
@@ -31,7 +38,23 @@ pub fn draw(
         rows.iter().filter_map(|row| Some((row.round as f64, value(row)?))).collect()
     };
     let target = experiment.options.target_accuracy;
-    let losses = [series(|row| row.loss), series(|row| row.train_loss)];
+    let accuracies = [
+        ("test", series(|row| Some(100.0 * row.accuracy?))),
+        ("test, balanced", series(|row| Some(100.0 * row.balanced_accuracy?))),
+        ("validation", series(|row| Some(100.0 * row.validation_accuracy?))),
+    ];
+    let levels = [("majority baseline", outcome.majority_accuracy), ("target", target)];
+    let levels = levels.map(|(name, share)| (name, share.map(|share| 100.0 * share)));
+    let losses = [
+        ("test", series(|row| row.loss)),
+        ("clients, in their last epoch", series(|row| row.train_loss)),
+        ("validation", series(|row| row.validation_loss)),
+    ];
+    let aucs = [
+        ("test", series(|row| row.auc)),
+        ("", Vec::new()),
+        ("validation", series(|row| row.validation_auc)),
+    ];
     let data = json!({
         "settings": experiment.settings,
         "summary": experiment.summary(),
@@ -42,8 +65,10 @@ pub fn draw(
         "target": target.map(percent),
         "time": duration(outcome.total_seconds),
         "simulated": outcome.total_simulated_seconds.map(duration),
-        "accuracy_chart": chart(&[series(|row| Some(100.0 * row.accuracy?))], target.map(|t| 100.0 * t)),
-        "loss_chart": chart(&losses, None),
+        "accuracy_chart": chart(&accuracies, &levels),
+        "loss_chart": chart(&losses, &[]),
+        "auc_chart": outcome.auc.map(|_| chart(&aucs, &[("majority baseline", Some(0.5))])),
+        "card": card.map(scores),
         "mix": mix(experiment),
         "ranks": ranks(state),
         "missed": rows.iter().map(|row| row.selected - row.averaged).sum::<usize>(),
@@ -52,23 +77,68 @@ pub fn draw(
     page(include_str!("report.html"), &data)
 }
 
-pub fn percent(share: f64) -> String {
-    format!("{:.2} %", share * 100.0)
-}
-
 pub fn duration(seconds: f64) -> String {
     show_duration(Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX))
 }
 
-fn chart(series: &[Vec<(f64, f64)>], level: Option<f64>) -> Value {
-    let points = || series.iter().flatten();
+/// Named curves, each in the colour of its place, and named horizontal lines.
+fn chart(series: &[(&str, Vec<(f64, f64)>)], levels: &[(&str, Option<f64>)]) -> Value {
+    let points = || series.iter().flat_map(|(_, points)| points);
+    let levels = || levels.iter().filter_map(|&(name, level)| Some((name, level?)));
     let x = Axis::whole(points().map(|point| point.0).chain([0.0]), 60.0, 466.0);
-    let y = Axis::linear(points().map(|point| point.1).chain(level), 236.0, 12.0);
-    // A repeated point gives a run of one round a dot.
-    let line =
-        |points: &Vec<_>| polyline(&x, &y, points.first().into_iter().chain(points).copied());
-    let lines: Vec<String> = series.iter().map(line).collect();
-    json!({ "x": x, "y": y, "lines": lines, "level": level.map(|level| y.at(level)) })
+    let y = Axis::linear(points().map(|point| point.1).chain(levels().map(|level| level.1)), 236.0, 12.0);
+    let lines = series.iter().enumerate().filter_map(|(colour, (name, points))| {
+        // A repeated point gives a run of one round a dot.
+        let points = polyline(&x, &y, [points.first()?].into_iter().chain(points).copied());
+        Some(json!({ "name": name, "colour": colour, "points": points }))
+    });
+    let levels = levels().map(|(name, level)| json!({ "name": name, "at": y.at(level) }));
+    json!({ "x": x, "y": y, "lines": Vec::from_iter(lines), "levels": Vec::from_iter(levels) })
+}
+
+/// The latest test: recall by class, the confusion matrix, and each site's scores.
+fn scores(card: &Scorecard) -> Value {
+    let (confusion, count) = (&card.pooled.confusion, card.classes.len());
+    let (listed, columns) = card.listed_classes(MOST_CONFUSED);
+    let class = |label: usize| {
+        let samples = confusion.samples(label);
+        let cells = columns.clone().map(|predicted| {
+            let count = confusion.count(label, predicted);
+            json!({ "count": count, "heat": heat(count as f64 / samples as f64) })
+        });
+        json!({
+            "name": card.classes[label],
+            "samples": samples,
+            "recall": confusion.recall(label).map(percent),
+            "cells": Vec::from_iter(cells),
+        })
+    };
+    let recalled = if count <= MOST_RECALLS { 0..count } else { 0..0 };
+    let site = |scores: &Scores| {
+        let recalls = recalled.clone().map(|class| scores.confusion.recall(class).map(percent));
+        json!({
+            "name": scores.site,
+            "samples": scores.samples,
+            "accuracy": percent(scores.accuracy),
+            "baseline": percent(scores.majority_accuracy),
+            "balanced": percent(scores.balanced_accuracy),
+            "chance": percent(scores.chance()),
+            "auc": scores.auc.map(|auc| format!("{auc:.4}")),
+            "recalls": Vec::from_iter(recalls),
+        })
+    };
+    let names = |classes: Range<usize>| {
+        Vec::from_iter(card.classes[classes].iter().map(|name| shortened(name, MARGIN_LETTERS)))
+    };
+    json!({
+        "warnings": card.warnings(),
+        "majority": shortened(card.majority_class(), MARGIN_LETTERS),
+        "pooled": site(&card.pooled),
+        "sites": Vec::from_iter(card.sites.iter().map(site)),
+        "classes": Vec::from_iter(listed.into_iter().map(class)),
+        "answers": names(columns.clone()),
+        "recalled": names(recalled.clone()),
+    })
 }
 
 /// A column for each client, shaded by each class's share of its samples.
@@ -103,16 +173,6 @@ fn mix(experiment: &Experiment) -> Value {
         "smallest": sizes().min(),
         "largest": sizes().max(),
     })
-}
-
-/// Cuts the middle out of a long name, since names often differ only at their ends.
-fn shortened(name: &str, letters: usize) -> String {
-    let (count, head) = (name.chars().count(), letters / 2);
-    if count <= letters {
-        return name.to_owned();
-    }
-    let tail = name.chars().skip(count - (letters - head - 1));
-    name.chars().take(head).chain(['…']).chain(tail).collect()
 }
 
 /// Each rank's training, averaging, testing and idle time, over all rounds.

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use noderun::federated::{self, Round, State};
+use noderun::Error;
+use noderun::federated::{self, Fault, Round, State};
 
 use super::experiment::Experiment;
-use super::record::{self, Inputs, Manifest, Outcome, Row};
-use super::report::{self, duration, percent};
-use super::{Args, folder};
-use crate::output::{self, ClosedPipe, Progress, csv_text, printable};
+use super::record::{self, Divergence, Inputs, Manifest, Outcome, Row};
+use super::scorecard::Scorecard;
+use super::{Args, folder, report, summary, tensorboard};
+use crate::output::{self, ClosedPipe, Progress, RunFolder, csv_text, percent, printable};
 
 /// Rounds can be far quicker than a disk, and a round that is lost comes out the same again. So a
 /// save waits for this long after the last, and for `SAVE_RATIO` times what that one took.
@@ -60,11 +61,7 @@ impl<'a> Reporter<'a> {
         if self.args.json {
             self.print(output::json_row(&row)?)?;
         }
-        let tested =
-            state.rounds().iter().rev().map(Row::of).find_map(|row| row.accuracy.zip(row.loss));
-        let standing = tested
-            .map(|(accuracy, loss)| format!("accuracy {}, loss {loss:.4}", percent(accuracy)));
-        let standing = standing.unwrap_or_default();
+        let standing = state.rounds().iter().rev().find_map(standing).unwrap_or_default();
         let progress = self.progress.get_or_insert_with(|| Progress::new("round", total as u64));
         progress.set(round.number as u64, &standing);
         if Instant::now() >= self.next_note {
@@ -90,13 +87,61 @@ impl<'a> Reporter<'a> {
     pub fn finish(&mut self, state: &State) -> Result<()> {
         self.progress = None;
         let outcome = self.save(state)?;
+        let card = Scorecard::of(self.experiment, state);
         if self.args.json {
             let mut row = serde_json::to_value(&outcome)?;
+            for (name, value) in Scorecard::json_fields(card.as_ref()) {
+                row[name] = value;
+            }
             row["run_dir"] = self.folder.to_string_lossy().into();
-            self.print(output::json_row(&row)?)
+            self.print(output::json_row(&row)?)?;
         } else {
-            self.print(self.summary(&outcome))
+            let target = self.experiment.options.target_accuracy;
+            self.print(summary::text(&outcome, card.as_ref(), target, &self.folder))?;
         }
+        for warning in card.iter().flat_map(Scorecard::warnings) {
+            output::warn(printable(&warning));
+        }
+        Ok(())
+    }
+
+    /// Gives a silo the finished run's folder, unless it shares a disk with a rank that wrote it.
+    pub fn save_at_site(&self, state: &State) -> Result<()> {
+        if !self.experiment.options.has_silos() || !self.is_finished(state) {
+            return Ok(());
+        }
+        let saved = Manifest::read(&self.folder)?.and_then(|manifest| manifest.result);
+        let result = (state.rounds().len(), state.model().sha256());
+        if saved.map(|saved| (saved.rounds, saved.model_sha256)) != Some(result) {
+            self.save(state)?;
+            let folder = self.folder.display().to_string();
+            output::note(format_args!("this site has the model and a report in {}", printable(&folder)));
+        }
+        Ok(())
+    }
+
+    /// If `error` means that training diverged, leaves word of that for `noderun compare`.
+    pub fn record_divergence(&self, error: &Error) {
+        // Every client has samples, so the weight is zero only if all were left out.
+        let Error::Federated(
+            fault @ (Fault::BadNumber { .. } | Fault::Diverged { .. } | Fault::ZeroWeight { .. }),
+        ) = error
+        else {
+            return;
+        };
+        let divergence = Divergence {
+            version: record::VERSION,
+            settings: self.experiment.settings.clone(),
+            cause: fault.to_string(),
+        };
+        let folder = RunFolder::create(&self.folder);
+        if let Err(error) = folder.and_then(|it| it.write_json(record::DIVERGENCE, &divergence)) {
+            output::warn(format_args!("{error:#}"));
+        }
+    }
+
+    fn is_finished(&self, state: &State) -> bool {
+        state.rounds().last().is_some_and(|round| self.experiment.ends_with(round))
     }
 
     /// Whether the reader of stdout has gone, which ends the run at a checkpoint.
@@ -112,34 +157,10 @@ impl<'a> Reporter<'a> {
         Ok(())
     }
 
-    fn summary(&self, outcome: &Outcome) -> String {
-        let file = |name| Some(self.folder.join(name).display().to_string());
-        let best = outcome.best_accuracy.map(percent).zip(outcome.best_round);
-        let accuracy = (outcome.accuracy.map(percent).zip(best))
-            .map(|(last, (best, round))| format!("{last} (best {best}, in round {round})"));
-        let target = self.experiment.options.target_accuracy.map(percent);
-        let target = target.map(|target| match outcome.rounds_to_target {
-            Some(round) => format!("{target}, reached in round {round}"),
-            None => format!("{target}, not reached"),
-        });
-        let lines = [
-            ("rounds", Some(format!("{} in {}", outcome.rounds, duration(outcome.total_seconds)))),
-            ("simulated", outcome.total_simulated_seconds.map(duration)),
-            ("accuracy", accuracy),
-            ("target", target),
-            ("model", file("model.safetensors")),
-            ("sha256", Some(outcome.model_sha256.clone())),
-            ("report", file("report.html")),
-        ];
-        let line =
-            |(name, value): (_, Option<String>)| Some(format!("{name:<10}{}", printable(&value?)));
-        Vec::from_iter(lines.into_iter().filter_map(line)).join("\n")
-    }
-
     /// Saves the checkpoint, and brings every other file up to it.
     fn save(&self, state: &State) -> Result<Outcome> {
         let experiment = self.experiment;
-        let finished = state.rounds().last().is_some_and(|round| experiment.ends_with(round));
+        let finished = self.is_finished(state);
         let rows: Vec<Row> = state.rounds().iter().map(Row::of).collect();
         let outcome =
             Outcome::of(&rows, experiment.options.target_accuracy, state.model().sha256());
@@ -157,11 +178,29 @@ impl<'a> Reporter<'a> {
             staging.write_csv(record::METRICS, &rows)?;
             staging.write_json(record::INPUTS, &Inputs::of(&experiment.data))?;
             staging.write_csv("clients.csv", client_rows(experiment))?;
-            staging.write("report.html", report::draw(experiment, state, &outcome, finished)?)?;
+            let card = Scorecard::of(experiment, state);
+            if let Some(card) = &card {
+                staging.write_csv("scores.csv", card.score_rows())?;
+                staging.write_csv("confusion.csv", card.confusion_rows())?;
+            }
+            let page = report::draw(experiment, state, &outcome, card.as_ref(), finished)?;
+            staging.write("report.html", page)?;
+            tensorboard::write(&self.folder, staging, &rows)?;
+            // Any earlier run that diverged in this folder has now been superseded.
+            let _ = std::fs::remove_file(self.folder.join(record::DIVERGENCE));
             Ok(())
         })?;
         Ok(outcome)
     }
+}
+
+/// A tested round's scores, for the progress bar.
+fn standing(round: &Round) -> Option<String> {
+    let row = Row::of(round);
+    let baseline = row.majority_accuracy.map(|share| format!(" (baseline {})", percent(share)));
+    let auc = row.auc.map(|auc| format!(", AUC {auc:.4}"));
+    let [baseline, auc] = [baseline, auc].map(Option::unwrap_or_default);
+    Some(format!("accuracy {}{baseline}{auc}, loss {:.4}", percent(row.accuracy?), row.loss?))
 }
 
 /// A row for each class that each client holds.

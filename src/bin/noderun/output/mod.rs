@@ -65,6 +65,21 @@ pub fn warn(text: impl Display) {
     note(format_args!("noderun: warning: {text}"));
 }
 
+/// A share from 0 to 1, as `97.25 %`.
+pub fn percent(share: f64) -> String {
+    format!("{:.2} %", share * 100.0)
+}
+
+/// Cuts the middle out of a long name, since names often differ only at their ends.
+pub fn shortened(name: &str, letters: usize) -> String {
+    let (count, head) = (name.chars().count(), letters / 2);
+    if count <= letters {
+        return name.to_owned();
+    }
+    let tail = name.chars().skip(count - (letters - head - 1));
+    name.chars().take(head).chain(['…']).chain(tail).collect()
+}
+
 /// A path's last part.
 pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()

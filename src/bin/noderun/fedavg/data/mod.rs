@@ -106,6 +106,10 @@ pub struct Dataset {
     pub test: Samples,
     /// The client of each training sample, if the data names them.
     pub owners: Option<Names>,
+    /// The client of each test sample, if the data names them.
+    pub test_owners: Option<Names>,
+    /// Whether `test` holds this silo's own samples, which no other rank has.
+    pub has_own_test: bool,
     /// Where the test samples come from.
     pub split: String,
     /// What was assumed or skipped, for the user to check.
@@ -179,6 +183,8 @@ impl Dataset {
             train: Samples::new(train.features, &scaling, train.labels.numbered_as(&classes)),
             test: Samples::new(test.features, &scaling, test.labels.numbered_as(&classes)),
             owners: train.owners.map(Names::into_sorted),
+            test_owners: test.owners,
+            has_own_test: false,
             heading: train.heading,
             shape,
             classes,

@@ -38,32 +38,41 @@ const MAX_FEATURES: usize = 1 << 18;
 pub enum Kind {
     Mlp,
     Cnn,
+    /// Logistic regression
+    Linear,
 }
 
 impl Kind {
-    /// The hidden dense layers of McMahan et al.'s 2NN, and of LeNet-5.
+    /// The hidden dense layers of McMahan et al.'s 2NN, and of LeNet-5. A linear model has none.
     pub fn published_widths(self) -> [usize; 2] {
         match self {
             Self::Mlp => [200, 200],
             Self::Cnn => [120, 84],
+            Self::Linear => [0, 0],
         }
     }
 }
 
 /// One client's work in a round.
 #[derive(Clone, Copy, Debug)]
-pub struct LocalTraining {
+pub struct LocalTraining<'a> {
     pub epochs: usize,
     pub batch: usize,
     pub sgd: Sgd,
     pub seed: u64,
+    /// What each class's samples count for in the gradient.
+    pub class_weights: &'a [f32],
 }
 
 /// How the network did on one sample.
 #[derive(Clone, Copy, Debug)]
 pub struct Score {
     pub loss: f32,
-    pub right: bool,
+    pub label: usize,
+    pub predicted: usize,
+    /// The log odds of the last class against the first. Unlike a probability, it tells samples
+    /// apart that the network is all but sure of.
+    pub log_odds: f32,
 }
 
 pub struct Network {
@@ -71,7 +80,7 @@ pub struct Network {
     /// The chunk's samples, a row each.
     input: Matrix,
     front: Option<Front>,
-    dense: [Dense; 3],
+    dense: Vec<Dense>,
     /// Kept, since fresh pages for every client would cost more than filling them.
     export_scratch: RefCell<Vec<f32>>,
 }
@@ -86,7 +95,7 @@ impl Network {
         let size = shape.size();
         ensure!(size <= MAX_FEATURES, "a sample has {size} values; the limit is {MAX_FEATURES}");
         let (front, inputs) = match (kind, shape) {
-            (Kind::Mlp, _) => (None, size),
+            (Kind::Mlp | Kind::Linear, _) => (None, size),
             (Kind::Cnn, Shape::Image(image)) => {
                 let front = Front::new(image);
                 let features = front.second.to.size();
@@ -98,11 +107,15 @@ impl Network {
                 )
             }
         };
-        let dense = [
-            Dense::new(inputs, first, true, front.is_some()),
-            Dense::new(first, second, true, true),
-            Dense::new(second, classes, false, true),
-        ];
+        let dense = if kind == Kind::Linear {
+            vec![Dense::new(inputs, classes, false, false)]
+        } else {
+            vec![
+                Dense::new(inputs, first, true, front.is_some()),
+                Dense::new(first, second, true, true),
+                Dense::new(second, classes, false, true),
+            ]
+        };
         Ok(Self {
             unit: Unit::best(),
             input: Matrix::zeros(CHUNK, size),
@@ -125,7 +138,13 @@ impl Network {
     }
 
     /// Draws new weights as PyTorch does: uniformly within 1/√inputs of zero.
+    ///
+    /// A linear model stays at zero. It has no symmetry to break, and the weight of a rare category
+    /// would keep its noise.
     pub fn randomise(&mut self, seed: u64) {
+        if self.dense.len() == 1 {
+            return;
+        }
         let mut random = Random::new(seed, Purpose::Weights);
         for (_, Weights { inputs, outputs, matrix, .. }) in self.layers_mut() {
             let bound = (*inputs as f64).sqrt().recip();
@@ -138,7 +157,7 @@ impl Network {
 
     /// Trains on the `chosen` samples with a new optimiser. Returns the last epoch's mean loss.
     pub fn train(&mut self, samples: &Samples, chosen: &[u32], local: LocalTraining) -> f64 {
-        let LocalTraining { epochs, batch, sgd, seed } = local;
+        let LocalTraining { epochs, batch, sgd, seed, .. } = local;
         let chunked = batch.min(chosen.len()) > CHUNK;
         for (_, weights) in self.layers_mut() {
             weights.restart(sgd, chunked);
@@ -147,7 +166,7 @@ impl Network {
         let mut loss = 0.0;
         for _ in 0..epochs {
             random.shuffle(&mut order);
-            loss = order.chunks(batch).map(|batch| self.descend(samples, batch, sgd)).sum();
+            loss = order.chunks(batch).map(|batch| self.descend(samples, batch, local)).sum();
         }
         loss / chosen.len() as f64
     }
@@ -155,28 +174,53 @@ impl Network {
     /// Scores each of the `chosen` samples. A score does not depend on what is tested beside it.
     pub fn test(&mut self, samples: &Samples, chosen: &[u32], mut each: impl FnMut(Score)) {
         for chunk in chosen.chunks(CHUNK) {
-            self.forward(samples, chunk, 1.0, &mut each);
+            self.forward(samples, chunk, |sample, logits| {
+                each(cross_entropy(logits, samples.labels[sample] as usize, 1.0));
+            });
+        }
+    }
+
+    /// Gives each sample's class and the probabilities of all classes, in the order of the samples.
+    /// It reads no label, and the class is the one that [`Network::test`] finds.
+    #[cfg_attr(not(test), expect(dead_code, reason = "for applying a saved model"))]
+    pub fn predict(&mut self, samples: &Samples, mut each: impl FnMut(usize, &[f64])) {
+        let mut probabilities = Vec::new();
+        for chunk in Vec::from_iter(0..samples.len() as u32).chunks(CHUNK) {
+            self.forward(samples, chunk, |_, logits| {
+                let best = likeliest(logits);
+                probabilities.clear();
+                probabilities.extend(logits.iter().map(|logit| f64::from(logit - logits[best]).exp()));
+                let total: f64 = probabilities.iter().sum();
+                for probability in &mut probabilities {
+                    *probability /= total;
+                }
+                each(best, &probabilities);
+            });
         }
     }
 
     /// One step on one batch. Returns the sum of its losses.
-    fn descend(&mut self, samples: &Samples, batch: &[u32], sgd: Sgd) -> f64 {
+    fn descend(&mut self, samples: &Samples, batch: &[u32], local: LocalTraining) -> f64 {
+        let LocalTraining { sgd, class_weights, .. } = local;
         let (chunks, share) = (batch.len().div_ceil(CHUNK), (batch.len() as f32).recip());
         let mut loss = 0.0;
         for (index, chunk) in batch.chunks(CHUNK).enumerate() {
-            self.forward(samples, chunk, share, |score| loss += f64::from(score.loss));
+            self.forward(samples, chunk, |sample, logits| {
+                let label = samples.labels[sample] as usize;
+                loss += f64::from(cross_entropy(logits, label, share * class_weights[label]).loss);
+            });
             self.backward(chunk.len(), Step { sgd, first: index == 0, last: index + 1 == chunks });
         }
         loss
     }
 
-    /// Leaves `share` times the gradient of each sample's loss in the last layer.
+    /// Calls `each` with every sample's number and logits. What it leaves in their place is the
+    /// gradient that [`Network::backward`] starts from.
     fn forward(
         &mut self,
         samples: &Samples,
         chunk: &[u32],
-        share: f32,
-        mut each: impl FnMut(Score),
+        mut each: impl FnMut(usize, &mut [f32]),
     ) {
         for (row, &sample) in chunk.iter().enumerate() {
             samples.copy_features(sample as usize, self.input.row_mut(row));
@@ -189,19 +233,20 @@ impl Network {
             layer.forward(self.unit, input, chunk.len());
             input = &layer.output;
         }
-        let [.., last] = &mut self.dense;
+        let last = self.dense.last_mut().expect("a network has a dense layer");
         for (row, &sample) in chunk.iter().enumerate() {
-            let logits = &mut last.output.row_mut(row)[..last.weights.outputs];
-            each(cross_entropy(logits, samples.labels[sample as usize] as usize, share));
+            each(sample as usize, &mut last.output.row_mut(row)[..last.weights.outputs]);
         }
     }
 
     fn backward(&mut self, count: usize, step: Step) {
-        let (unit, [first, second, third]) = (self.unit, &mut self.dense);
-        third.backward(unit, &second.output, count, step);
-        second.take_gradient(third, count);
-        second.backward(unit, &first.output, count, step);
-        first.take_gradient(second, count);
+        let (unit, mut layers) = (self.unit, self.dense.as_mut_slice());
+        while let [.., before, last] = layers {
+            last.backward(unit, &before.output, count, step);
+            before.take_gradient(last, count);
+            layers.split_off_last_mut();
+        }
+        let first = &mut self.dense[0];
         match &mut self.front {
             None => first.backward(unit, &self.input, count, step),
             Some(front) => {
@@ -247,16 +292,24 @@ impl Model for Network {
     }
 }
 
+/// The class with the largest logit, and of equal ones the first.
+fn likeliest(logits: &[f32]) -> usize {
+    (1..logits.len()).fold(0, |best, i| if logits[i] > logits[best] { i } else { best })
+}
+
 /// Scores one sample, and replaces its logits with `share` times their gradient.
 fn cross_entropy(logits: &mut [f32], label: usize, share: f32) -> Score {
-    let best = (1..logits.len()).fold(0, |best, i| if logits[i] > logits[best] { i } else { best });
-    let (top, truth) = (logits[best], logits[label]);
-    logits.iter_mut().for_each(|logit| *logit = (*logit - top).exp());
+    let predicted = likeliest(logits);
+    let (top, truth) = (logits[predicted], logits[label]);
+    let log_odds = logits[logits.len() - 1] - logits[0];
+    for logit in logits.iter_mut() {
+        *logit = (*logit - top).exp();
+    }
     let total: f32 = logits.iter().sum();
     for (class, logit) in logits.iter_mut().enumerate() {
         let miss = *logit / total - f32::from(class == label);
         // Such a miss moves no weight, and its products would be subnormal, which is slow.
         *logit = if miss.abs() < 1e-20 { 0.0 } else { miss * share };
     }
-    Score { loss: total.ln() + (top - truth), right: best == label }
+    Score { loss: total.ln() + (top - truth), label, predicted, log_odds }
 }

@@ -16,6 +16,7 @@ struct Case {
     model: Arrays,
     samples: Samples,
     all: Vec<u32>,
+    class_weights: [f32; CLASSES],
 }
 
 impl Case {
@@ -33,9 +34,12 @@ impl Case {
         // Larger weights keep the first layers' gradients well above rounding.
         for tensor in model.values_mut() {
             *tensor *= 2.0;
+            if kind == Kind::Linear {
+                tensor.mapv_inplace(|_| random.uniform() as f32 - 0.5);
+            }
         }
         let samples = Samples::of_floats(values, labels);
-        Self { network, model, samples, all: (0..count as u32).collect() }
+        Self { network, model, samples, all: (0..count as u32).collect(), class_weights: [1.0; CLASSES] }
     }
 
     fn loss(&mut self, model: &Arrays) -> f64 {
@@ -47,7 +51,7 @@ impl Case {
 
     fn trained(&mut self, model: Arrays, epochs: usize, sgd: Sgd) -> Arrays {
         self.network.import(&Tensors::of(&model).unwrap()).unwrap();
-        let local = LocalTraining { epochs, batch: usize::MAX, sgd, seed: 0 };
+        let local = LocalTraining { epochs, batch: usize::MAX, sgd, seed: 0, class_weights: &self.class_weights };
         self.network.train(&self.samples, &self.all, local);
         arrays(&self.network)
     }
@@ -75,6 +79,7 @@ fn gradients_match_finite_differences() {
     let cases = [
         Case::new(Kind::Mlp, Shape::Row(37), 7),
         Case::new(Kind::Mlp, Shape::Row(3), 70),
+        Case::new(Kind::Linear, Shape::Row(37), 70),
         Case::new(Kind::Cnn, IMAGE, 19),
         Case::new(Kind::Cnn, SMALL_IMAGE, 70),
         Case::with_widths(Kind::Mlp, Shape::Row(9), [17, 4], 30),
@@ -105,6 +110,35 @@ fn gradients_match_finite_differences() {
             }
         }
     }
+}
+
+#[test]
+fn a_class_of_weight_three_pulls_as_three_copies_of_its_samples_do() {
+    let mut case = Case::new(Kind::Linear, Shape::Row(5), 40);
+    let model = case.model.clone();
+    case.class_weights = [1.0, 3.0, 1.0];
+    let mut weighted = case.gradient(&model);
+    case.class_weights = [1.0; CLASSES];
+    let heavy = (0..40).filter(|&sample| case.samples.labels[sample as usize] == 1);
+    case.all.extend(heavy.flat_map(|sample| [sample; 2]));
+    for gradient in weighted.values_mut() {
+        *gradient *= 40.0 / case.all.len() as f32;
+    }
+    assert!(largest_difference(&weighted, &case.gradient(&model)) < 1e-6);
+}
+
+#[test]
+fn probabilities_agree_with_the_tested_class_and_loss() {
+    let Case { mut network, samples, all, .. } = Case::new(Kind::Mlp, Shape::Row(5), 70);
+    let mut scores = Vec::new();
+    network.test(&samples, &all, |score| scores.push(score));
+    let mut scores = scores.into_iter();
+    network.predict(&samples, |class, probabilities| {
+        let score = scores.next().unwrap();
+        assert_eq!(class, score.predicted);
+        assert!((probabilities[score.label].ln() + f64::from(score.loss)).abs() < 1e-6);
+    });
+    assert_eq!(scores.len(), 0);
 }
 
 #[test]
@@ -185,7 +219,7 @@ fn a_client_is_not_affected_by_the_one_before_even_if_that_diverged() {
 #[test]
 fn the_networks_have_their_published_sizes() {
     let mnist = Shape::Image(Volume { channels: 1, height: 28, width: 28 });
-    for (kind, parameters) in [(Kind::Mlp, 199_210), (Kind::Cnn, 44_426)] {
+    for (kind, parameters) in [(Kind::Mlp, 199_210), (Kind::Cnn, 44_426), (Kind::Linear, 7_850)] {
         let model = arrays(&Network::new(kind, mnist, kind.published_widths(), 10).unwrap());
         assert_eq!(model.values().map(ArrayD::len).sum::<usize>(), parameters);
     }

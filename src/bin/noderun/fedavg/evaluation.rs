@@ -1,0 +1,161 @@
+//! Which samples a model is tested and validated on, and how the ranks share them.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, ensure};
+use noderun::federated::{Metrics, Rounds};
+
+use super::data::{Dataset, Samples};
+use super::network::Network;
+use super::random::{Purpose, Random};
+use super::scores::{self, Ranking};
+
+/// The test samples are cut into at most this many parts, which many world sizes share evenly.
+const TEST_PARTS: usize = 60;
+/// Fewer test samples than this are not worth a part of their own.
+const PART_SAMPLES: usize = 60;
+/// More clients than this are devices rather than sites, and are only scored together.
+const MOST_SITES: usize = 200;
+
+pub struct Evaluation {
+    tests: Tests,
+    /// Each client's validation samples, as numbers of training samples.
+    validation: Option<Vec<Vec<u32>>>,
+    /// Whether some clients' training samples are on other ranks alone.
+    has_own_validation: bool,
+}
+
+enum Tests {
+    /// Every rank has the test samples, here cut into even parts.
+    Common(Vec<Vec<u32>>),
+    /// Every rank has them, and they name their clients, of which each is a part.
+    ByClient(Vec<Vec<u32>>),
+    /// Each silo has its own.
+    Own,
+}
+
+impl Evaluation {
+    /// `holdings` are the clients' training samples, out of which `validation_share` is taken.
+    pub fn new(
+        data: &Dataset,
+        ids: &[String],
+        holdings: &mut [Vec<u32>],
+        validation_share: f64,
+    ) -> Result<Self> {
+        let has_own_validation = holdings.iter().any(Vec::is_empty);
+        let validation = (validation_share > 0.0).then(|| {
+            let split = |(held, client)| hold_out(held, &data.train.labels, validation_share, client);
+            Vec::from_iter(holdings.iter_mut().zip(0..).map(split))
+        });
+        ensure!(
+            has_own_validation || validation.as_ref().is_none_or(|all| !all.concat().is_empty()),
+            "no client can spare a sample for validation; raise --validation-fraction, or use \
+             fewer clients"
+        );
+        let tests = if data.has_own_test {
+            Tests::Own
+        } else if let Some(parts) = by_client(data, ids) {
+            Tests::ByClient(parts)
+        } else {
+            let samples = data.test.len();
+            let parts = samples.div_ceil(PART_SAMPLES).min(TEST_PARTS);
+            let bound = |part| (samples * part / parts) as u32;
+            Tests::Common((0..parts).map(|part| (bound(part)..bound(part + 1)).collect()).collect())
+        };
+        Ok(Self { tests, validation, has_own_validation })
+    }
+
+    /// Whether the parts of a round's evaluation are the clients.
+    pub fn is_by_site(&self) -> bool {
+        !matches!(self.tests, Tests::Common(_))
+    }
+
+    pub fn add_to<'a>(
+        &'a self,
+        rounds: Rounds<'a, Network>,
+        data: &'a Dataset,
+    ) -> Rounds<'a, Network> {
+        let classes = data.classes.len();
+        let rounds = rounds.summarise(move |sums| scores::summarise(&sums, classes));
+        let rounds = match &self.tests {
+            Tests::Common(parts) | Tests::ByClient(parts) => {
+                rounds.evaluate(parts.len(), move |network, part| {
+                    Ok(tally(network, &data.test, &parts[part], classes, Ranking::Exact))
+                })
+            }
+            Tests::Own => {
+                let all = Vec::from_iter(0..data.test.len() as u32);
+                rounds.evaluate_clients(move |network, _| {
+                    Ok(tally(network, &data.test, &all, classes, Ranking::Binned))
+                })
+            }
+        };
+        let Some(validation) = &self.validation else { return rounds };
+        let ranking = if self.has_own_validation { Ranking::Binned } else { Ranking::Exact };
+        rounds.validate_clients(move |network, client| {
+            Ok(tally(network, &data.train, &validation[client], classes, ranking))
+        })
+    }
+}
+
+fn tally(
+    network: &mut Network,
+    samples: &Samples,
+    chosen: &[u32],
+    classes: usize,
+    ranking: Ranking,
+) -> Metrics {
+    let mut scores = Vec::with_capacity(chosen.len());
+    network.test(samples, chosen, |score| scores.push(score));
+    scores::tally(&scores, classes, ranking)
+}
+
+/// Each client's test samples, if there are few clients and every test sample belongs to one.
+fn by_client(data: &Dataset, ids: &[String]) -> Option<Vec<Vec<u32>>> {
+    let owners = data.test_owners.as_ref().filter(|_| ids.len() <= MOST_SITES)?;
+    let clients: HashMap<&String, usize> = ids.iter().zip(0..).collect();
+    let mut parts = vec![Vec::new(); ids.len()];
+    for (&owner, sample) in owners.of_sample.iter().zip(0..) {
+        parts[*clients.get(&owners.names[owner as usize])?].push(sample);
+    }
+    Some(parts)
+}
+
+/// Takes `share` of each class out of a client's samples, but never all of the samples.
+///
+/// It steps evenly through the samples sorted by class, from a random start, so that small clients
+/// and rare classes give their share on average. The run's seed has no say.
+fn hold_out(held: &mut Vec<u32>, labels: &[u32], share: f64, client: u64) -> Vec<u32> {
+    let mut random = Random::new(client, Purpose::ValidationSplit);
+    random.shuffle(held);
+    held.sort_by_key(|&sample| labels[sample as usize]);
+    let (mut due, mut spare) = (random.uniform(), held.len().saturating_sub(1));
+    let is_taken = |_: &mut u32| {
+        due += share;
+        let is_taken = due >= 1.0 && spare > 0;
+        if is_taken {
+            due -= 1.0;
+            spare -= 1;
+        }
+        is_taken
+    };
+    held.extract_if(.., is_taken).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn validation_takes_its_share_of_each_class_and_leaves_a_sample_to_train_on() {
+        let labels = Vec::from_iter((0..200).map(|sample| u32::from(sample % 10 == 0)));
+        let mut held = Vec::from_iter(0..200);
+        let taken = hold_out(&mut held, &labels, 0.25, 3);
+        let rare = taken.iter().filter(|&&sample| labels[sample as usize] == 1).count();
+        assert_eq!((taken.len(), rare), (50, 5));
+        held.extend(taken);
+        held.sort_unstable();
+        assert!(held.into_iter().eq(0..200));
+        assert_eq!(hold_out(&mut vec![1, 2], &labels, 0.999, 0).len(), 1);
+    }
+}

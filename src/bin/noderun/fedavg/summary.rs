@@ -1,0 +1,89 @@
+//! What a finished run prints for people.
+
+use std::path::Path;
+
+use super::record::Outcome;
+use super::report::duration;
+use super::scorecard::Scorecard;
+use crate::output::{Table, percent, printable, shortened};
+
+/// A terminal gets this many classes, sites and letters of a name. The run folder has them all.
+const MOST_CLASSES: usize = 12;
+const MOST_SITES: usize = 20;
+const NAME_LETTERS: usize = 20;
+
+pub fn text(outcome: &Outcome, card: Option<&Scorecard>, target: Option<f64>, folder: &Path) -> String {
+    let file = |name| Some(folder.join(name).display().to_string());
+    let best = outcome.best_accuracy.map(percent).zip(outcome.best_round);
+    let accuracy = (outcome.accuracy.map(percent).zip(best))
+        .map(|(last, (best, round))| format!("{last} (best {best}, in round {round})"));
+    let target = target.map(percent).map(|target| match outcome.rounds_to_target {
+        Some(round) => format!("{target}, reached in round {round}"),
+        None => format!("{target}, not reached"),
+    });
+    let baseline = card.map(|card| {
+        let share = percent(card.pooled.majority_accuracy);
+        format!("{share} by always answering {:?}, the majority class", card.majority_class())
+    });
+    let balanced = card.map(|Scorecard { pooled, .. }| {
+        format!("{} (baseline {})", percent(pooled.balanced_accuracy), percent(pooled.chance()))
+    });
+    let lines = [
+        ("rounds", Some(format!("{} in {}", outcome.rounds, duration(outcome.total_seconds)))),
+        ("simulated", outcome.total_simulated_seconds.map(duration)),
+        ("accuracy", accuracy),
+        ("baseline", baseline),
+        ("balanced", balanced),
+        ("AUC", outcome.auc.map(|auc| format!("{auc:.4} (baseline 0.5)"))),
+        ("validated", outcome.validation_accuracy.map(|share| percent(share) + " accuracy")),
+        ("target", target),
+        ("model", file("model.safetensors")),
+        ("sha256", Some(outcome.model_sha256.clone())),
+        ("report", file("report.html")),
+    ];
+    let line =
+        |(name, value): (_, Option<String>)| Some(format!("{name:<10}{}", printable(&value?)));
+    let lines = Vec::from_iter(lines.into_iter().filter_map(line)).join("\n");
+    let tables = card.into_iter().flat_map(|card| [Some(classes(card)), sites(card)]).flatten();
+    Vec::from_iter(tables.chain([lines])).join("\n\n")
+}
+
+/// Each class's recall and its row of the confusion matrix, or of many classes the weakest.
+fn classes(card: &Scorecard) -> String {
+    let confusion = &card.pooled.confusion;
+    let name = |class: usize| shortened(&card.classes[class], NAME_LETTERS);
+    let (rows, columns) = card.listed_classes(MOST_CLASSES);
+    let title = if columns.is_empty() { "weakest classes" } else { "class" };
+    let header = [title, "tested", "recall"].map(String::from);
+    let answers = columns.clone().map(|class| format!("as {}", name(class)));
+    let mut table = Table::new(header.into_iter().chain(answers));
+    for class in rows {
+        let recall = confusion.recall(class).map(percent).unwrap_or_default();
+        let counts = columns.clone().map(|predicted| confusion.count(class, predicted).to_string());
+        table.row([name(class), confusion.samples(class).to_string(), recall].into_iter().chain(counts));
+    }
+    table.to_string()
+}
+
+fn sites(card: &Scorecard) -> Option<String> {
+    if card.sites.is_empty() {
+        return None;
+    }
+    let columns = if card.pooled.auc.is_some() { 6 } else { 5 };
+    let mut table = Table::new(&["site", "tested", "accuracy", "baseline", "balanced", "AUC"][..columns]);
+    for scores in card.sites.iter().take(MOST_SITES) {
+        let cells = [
+            shortened(scores.site.unwrap_or_default(), NAME_LETTERS),
+            scores.samples.to_string(),
+            percent(scores.accuracy),
+            percent(scores.majority_accuracy),
+            percent(scores.balanced_accuracy),
+            scores.auc.map(|auc| format!("{auc:.4}")).unwrap_or_default(),
+        ];
+        table.row(&cells[..columns]);
+    }
+    Some(match card.sites.len().saturating_sub(MOST_SITES) {
+        0 => table.to_string(),
+        more => format!("{table}\nand {more} more, in scores.csv"),
+    })
+}
