@@ -9,6 +9,7 @@ mod format;
 mod outside;
 mod repeatability;
 mod results;
+mod scores;
 
 use std::collections::BTreeMap;
 use std::fs;

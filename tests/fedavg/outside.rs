@@ -1,7 +1,10 @@
-//! Against published results, PyTorch and a real network.
+//! Against published results, PyTorch, scikit-learn, TensorBoard and a real network.
 
 use std::time::Duration;
 
+use serde_json::Value;
+
+use crate::scores::folder_of_cases;
 use crate::support::{Cmd, Hosts, outside_file, peer};
 use crate::{SHORT, fedavg, last_row, sha256};
 
@@ -30,6 +33,34 @@ fn pytorch_gets_the_reported_accuracy_and_loss_from_the_saved_model() {
         for (name, allowed) in [("accuracy", 1.5e-4), ("loss", 1e-5)] {
             let gap = ours[name].as_f64().unwrap() - theirs[name].as_f64().unwrap();
             assert!(gap.abs() < allowed, "{model}: {ours} against {theirs}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scikit-learn and TensorBoard under PEERS"]
+fn scikit_learn_gets_the_reported_scores_and_tensorboard_the_curves() {
+    let folder = folder_of_cases();
+    let run = |options| fedavg("-n 2 --run-dir run", options).dir(&folder).run().succeeds().json();
+    // This rate drives the probabilities to 0 and 1.
+    let mut rows =
+        run("--model linear --data train.csv --test-data test.csv --client-column site \
+        --class-weights balanced --lr 20 --rounds 2");
+    rows.pop();
+    rows.extend(run("--resume run --rounds 4"));
+    let last = rows.pop().unwrap();
+
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fedavg/read_with_peers.py");
+    let python = Cmd::new(peer("scores/bin/python")).args([script, "run", "test.csv"]);
+    let theirs = last_row(&python.dir(&folder).run().succeeds());
+    let is_close = |a: &Value, b: &Value| (a.as_f64().unwrap() - b.as_f64().unwrap()).abs() < 1e-5;
+    assert_eq!(last["confusion"], theirs["confusion"]);
+    for name in ["auc", "balanced_accuracy"] {
+        assert!(is_close(&last[name], &theirs[name]), "{last} against {theirs}");
+        let curve = theirs["curves"][format!("test/{name}")].as_array().unwrap();
+        assert_eq!((curve.len(), rows.len()), (4, 4));
+        for (point, row) in curve.iter().zip(&rows) {
+            assert!(point[0] == row["round"] && is_close(&point[1], &row[name]), "{point}, {row}");
         }
     }
 }

@@ -26,7 +26,8 @@ fn the_defaults_learn_the_digits_and_save_the_model() {
     assert_eq!(model.view::<f32>("fc1.weight").unwrap().shape(), [200, 64]);
     let files = Vec::from_iter(contents(&folder).into_keys()).join(" ");
     let checkpoint = format!("checkpoint-{:06}.safetensors", rows.len() - 1);
-    let rest = "clients.csv inputs.json metrics.csv model.safetensors report.html settings.json";
+    let rest = "clients.csv confusion.csv events.out.tfevents.noderun inputs.json metrics.csv \
+        model.safetensors report.html scores.csv settings.json";
     assert_eq!(files, format!("{checkpoint} {rest}"));
 }
 

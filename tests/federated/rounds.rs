@@ -201,3 +201,28 @@ fn evaluation_can_skip_rounds_but_never_the_last() {
         state.rounds().iter().map(|round| round.evaluation.as_ref().map(Metrics::samples));
     assert_eq!(samples.collect::<Vec<_>>(), [None, Some(42), None, Some(42), Some(42)]);
 }
+
+#[test]
+fn histograms_add_up_and_only_the_latest_evaluated_round_keeps_them() {
+    let count = |_: &mut Toy, number: usize| {
+        Ok(Metrics::new(1).histogram("parity", [(number as u64 % 2, 10), (u64::MAX, 1)]))
+    };
+    let odd_share = |metrics: Metrics| {
+        let odd = metrics.counts("parity").find(|&(bin, _)| bin == 1).map_or(0, |(_, count)| count);
+        metrics.mean("odd", odd as f64)
+    };
+    for ranks in [1, 3] {
+        let state = run(ranks, |_| {
+            let rounds = usual().rounds(9).evaluate_every(2).stop_when(|round| round.number == 5);
+            rounds.evaluate(5, count).validate_clients(count).summarise(odd_share)
+        });
+        let [_, earlier, _, latest, _] = state.rounds() else { panic!("{state:?}") };
+        assert_eq!(earlier.evaluation, Some(Metrics::new(5).mean("odd", 20.0)));
+        assert_eq!(earlier.validation, Some(Metrics::new(12).mean("odd", 60.0)));
+        assert_eq!(earlier.evaluation_parts, []);
+        let counts = latest.evaluation.as_ref().unwrap().counts("parity");
+        assert!(counts.eq([(0, 30), (1, 20), (u64::MAX, 5)]));
+        let parts = latest.evaluation_parts.iter().map(|(part, own)| (*part, own.get("odd")));
+        assert!(parts.eq((0..5).map(|part| (part, Some([0.0, 10.0][part % 2])))));
+    }
+}

@@ -68,7 +68,8 @@ impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
                 .map(|_| simulated.fold(0.0, |a, b| a + b)),
         };
         let seconds = epoch.round_start.elapsed().as_secs_f64();
-        let results = self.agree(group, RankResult { report, seconds, evaluations, validations })?;
+        let results =
+            self.agree(group, RankResult { report, seconds, evaluations, validations })?;
         epoch.round_start = Instant::now();
 
         let clients = trained.into_iter().flatten().chain(untrained).collect();

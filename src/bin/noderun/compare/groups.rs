@@ -1,62 +1,120 @@
 //! Runs that differ only in their seed.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::fedavg::record::{DATA_DIGEST, Manifest, Outcome, Row, Settings};
-use crate::fedavg::{STRATEGY_SETTINGS, default_settings};
+use super::differences::{self, Differences};
+use crate::fedavg::default_settings;
+use crate::fedavg::record::{Divergence, Manifest, Row, Settings};
 use crate::output::{self, printable};
 
-/// A finished run.
+/// A run that finished or diverged.
 pub struct Run {
-    pub seed: u64,
-    pub rows: Vec<Row>,
-    pub outcome: Outcome,
     pub folder: PathBuf,
+    /// A row for each round. `None` if the run diverged.
+    pub rows: Option<Vec<Row>>,
 }
 
-/// The runs of one experiment, by seed.
+/// The runs of one experiment.
+#[derive(Default)]
 pub struct Group {
-    /// The settings that set it apart from the other groups.
     pub name: String,
     pub settings: Settings,
-    pub runs: Vec<Run>,
+    /// The settings that set it apart from the other groups.
+    pub differences: Differences,
+    /// By seed.
+    pub runs: BTreeMap<u64, Run>,
 }
 
-/// Groups the finished runs among `folders`, in the order of their first runs.
+impl Group {
+    pub fn diverged(&self) -> usize {
+        self.runs.values().filter(|run| run.rows.is_none()).count()
+    }
+
+    /// The rows of each run that did not diverge.
+    pub fn finished(&self) -> impl Iterator<Item = &[Row]> {
+        self.runs.values().filter_map(|run| run.rows.as_deref())
+    }
+
+    /// `None` unless every run has the value, since a mean of the lucky seeds would flatter a group.
+    pub fn spread(&self, value: impl Fn(&[Row]) -> Option<f64>) -> Option<Spread> {
+        let values: Option<Vec<f64>> =
+            self.runs.values().map(|run| value(run.rows.as_deref()?)).collect();
+        Spread::of(&values?)
+    }
+
+    /// The spread of a value of the last round, which is always tested.
+    pub fn last(&self, value: impl Fn(&Row) -> Option<f64>) -> Option<Spread> {
+        self.spread(|rows| value(rows.last()?))
+    }
+
+    /// The rounds that every run has. Past the shortest run, a mean would be of the slower runs only.
+    pub fn common_rounds(&self) -> usize {
+        self.runs.values().map(|run| run.rows.as_ref().map_or(0, Vec::len)).min().unwrap_or(0)
+    }
+
+    /// The spread of a value in one round, from 1.
+    pub fn at(&self, round: usize, value: impl Fn(&Row) -> Option<f64>) -> Option<Spread> {
+        self.spread(|rows| value(rows.get(round - 1)?))
+    }
+}
+
+/// Groups the runs among `folders`, in the order of their first runs.
 pub fn read(folders: &[PathBuf]) -> Result<Vec<Group>> {
     let mut groups: Vec<Group> = Vec::new();
     for folder in folders {
-        let Some((settings, run)) = read_run(folder)? else { continue };
-        let Some(group) =
-            groups.iter_mut().find(|group| same_experiment(&group.settings, &settings))
-        else {
-            groups.push(Group { name: String::new(), settings, runs: vec![run] });
-            continue;
-        };
+        let Some((stored, rows)) = read_run(folder)? else { continue };
+        let seed = stored.get("seed").and_then(|seed| seed.parse().ok());
+        let seed =
+            seed.with_context(|| format!("the settings of {} have no seed", folder.display()))?;
+        // A strategy of a later release has no defaults here, and its runs are still compared.
+        let defaults = stored.get("strategy").and_then(|name| default_settings(name).ok());
+        let mut settings = defaults.unwrap_or_default();
+        settings.extend(stored);
+        settings.remove("seed");
+        let known = groups.iter().position(|group| same_experiment(&group.settings, &settings));
+        let index = known.unwrap_or(groups.len());
+        if known.is_none() {
+            groups.push(Group { settings, ..Group::default() });
+        }
         // Counting a seed twice would shrink the deviation.
-        match group.runs.iter().find(|other| other.seed == run.seed) {
+        match groups[index].runs.get(&seed) {
             Some(other) => leave_out(folder, &format!("it repeats {}", other.folder.display())),
-            None => group.runs.push(run),
+            None => drop(groups[index].runs.insert(seed, Run { folder: folder.clone(), rows })),
         }
     }
     ensure!(
         !groups.is_empty(),
         "none of these is a finished fedavg run; name the runs' own folders"
     );
-    let names = names(&Vec::from_iter(groups.iter().map(|group| &group.settings)));
-    for (group, name) in groups.iter_mut().zip(names) {
-        group.name = name;
-        group.runs.sort_by_key(|run| run.seed);
+    let all = Vec::from_iter(groups.iter().map(|group| &group.settings));
+    let found = Vec::from_iter(all.iter().map(|own| differences::differences(own, &all)));
+    for (group, found) in groups.iter_mut().zip(found) {
+        group.name = differences::name(&group.settings, &found);
+        group.differences = found;
     }
     Ok(groups)
 }
 
-fn read_run(folder: &Path) -> Result<Option<(Settings, Run)>> {
+/// The settings in which any group differs from another, with the strategy first.
+pub fn columns(groups: &[Group]) -> Vec<&str> {
+    let names = groups.iter().flat_map(|group| &group.differences).map(|(name, _)| name.as_str());
+    let mut names = Vec::from_iter(names);
+    names.sort_by_key(|&name| (name != "strategy", name));
+    names.dedup();
+    names
+}
+
+/// A run's settings, and its rows unless it diverged. `None` if it is left out.
+fn read_run(folder: &Path) -> Result<Option<(Settings, Option<Vec<Row>>)>> {
     let shown = folder.display();
     folder.metadata().with_context(|| format!("cannot read {shown}"))?;
-    let Some(Manifest { settings: stored, result, .. }) = Manifest::read(folder)? else {
+    if let Some(Divergence { settings, .. }) = Divergence::read(folder)? {
+        return Ok(Some((settings, None)));
+    }
+    let Some(Manifest { settings, result, .. }) = Manifest::read(folder)? else {
         leave_out(folder, "it is not a fedavg run");
         return Ok(None);
     };
@@ -64,20 +122,15 @@ fn read_run(folder: &Path) -> Result<Option<(Settings, Run)>> {
         leave_out(folder, "it is not finished; fedavg --resume continues it");
         return Ok(None);
     };
-    let seed = stored.get("seed").and_then(|seed| seed.parse().ok());
-    let seed = seed.with_context(|| format!("the settings of {shown} have no seed"))?;
-    // A strategy of a later release has no defaults here, and its runs are still compared.
-    let defaults = stored.get("strategy").and_then(|name| default_settings(name).ok());
-    let mut settings = defaults.unwrap_or_default();
-    settings.extend(stored);
-    settings.remove("seed");
     let rows = Row::read_all(folder)?;
     ensure!(
         rows.iter().map(|row| row.round).eq(1..=outcome.rounds),
         "the metrics.csv of {shown} does not have rounds 1 to {}; fedavg --resume writes it again",
         outcome.rounds
     );
-    Ok(Some((settings, Run { seed, rows, outcome, folder: folder.to_owned() })))
+    // The weights can stay finite while the network's outputs overflow.
+    let is_finite = rows.last().and_then(|row| row.loss).is_none_or(f64::is_finite);
+    Ok(Some((settings, is_finite.then_some(rows))))
 }
 
 fn leave_out(folder: &Path, why: &str) {
@@ -88,36 +141,6 @@ fn leave_out(folder: &Path, why: &str) {
 fn same_experiment(a: &Settings, b: &Settings) -> bool {
     let matters = |(name, _): &(&String, &String)| *name != "data";
     a.iter().filter(matters).eq(b.iter().filter(matters))
-}
-
-/// Names each group by the settings that set it apart, its strategy first.
-fn names(groups: &[&Settings]) -> Vec<String> {
-    let name = |own: &&Settings| {
-        let differs = |name: &str, alike_in: Option<&str>| {
-            let is_alike =
-                |other: &Settings| alike_in.is_none_or(|key| other.get(key) == own.get(key));
-            groups.iter().any(|other| is_alike(other) && other.get(name) != own.get(name))
-        };
-        let part = |(name, value): (&String, &String)| match name.as_str() {
-            "data" => differs(DATA_DIGEST, None).then(|| format!("data={value}")),
-            DATA_DIGEST => differs(DATA_DIGEST, Some("data")).then(|| format!("sha256={value:.8}")),
-            "strategy" => differs(name, None).then(|| value.clone()),
-            "hidden" => differs(name, Some("model")).then(|| format!("{name}={value}")),
-            _ => {
-                let alike_in = STRATEGY_SETTINGS.contains(&name.as_str()).then_some("strategy");
-                differs(name, alike_in).then(|| format!("{name}={value}"))
-            }
-        };
-        let mut parts = Vec::from_iter(own.iter().filter_map(part));
-        parts.sort_by_key(|part| part.contains('='));
-        let get = |name| own.get(name).map_or("", String::as_str);
-        if parts.is_empty() {
-            format!("{} {} on {}", get("strategy"), get("model"), get("data"))
-        } else {
-            parts.join(" ")
-        }
-    };
-    groups.iter().map(name).collect()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -140,24 +163,6 @@ impl Spread {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn names_of(groups: &[&str]) -> Vec<String> {
-        let pair = |pair: &str| pair.split_once('=').map(|(a, b)| (a.to_owned(), b.to_owned()));
-        let groups = groups.iter().map(|group| group.split(' ').filter_map(pair).collect());
-        names(&Vec::from_iter(&Vec::<Settings>::from_iter(groups)))
-    }
-
-    #[test]
-    fn a_name_has_only_what_sets_its_group_apart() {
-        let groups = ["lr=1 strategy=fedavg", "lr=1 mu=2 strategy=fedprox"];
-        assert_eq!(names_of(&groups), ["fedavg", "fedprox"]);
-        let groups = ["mu=1 strategy=fedprox", "mu=2 strategy=fedprox", "mu=3 strategy=other"];
-        assert_eq!(names_of(&groups), ["fedprox mu=1", "fedprox mu=2", "other"]);
-        let groups = ["data=a data-sha256=1", "data=a data-sha256=2", "data=b data-sha256=3"];
-        assert_eq!(names_of(&groups), ["data=a sha256=1", "data=a sha256=2", "data=b"]);
-        assert_eq!(names_of(&["hidden=1 model=a", "hidden=2 model=b"]), ["model=a", "model=b"]);
-        assert_eq!(names_of(&["data=a model=mlp strategy=median"]), ["median mlp on a"]);
-    }
 
     #[test]
     fn the_deviation_is_of_a_sample() {

@@ -32,8 +32,9 @@ impl FromStr for ClassWeights {
         }
         let mut weights = BTreeMap::new();
         for entry in text.split(',') {
-            let (class, weight) =
-                entry.rsplit_once('=').ok_or("write none, balanced, or a list such as yes=5,no=1")?;
+            let (class, weight) = entry
+                .rsplit_once('=')
+                .ok_or("write none, balanced, or a list such as yes=5,no=1")?;
             if weights.insert(class.trim().to_owned(), positive(weight.trim())?).is_some() {
                 return Err("name each class once");
             }
@@ -76,7 +77,9 @@ impl ClassWeights {
                 for (name, &weight) in listed {
                     let Some(class) = classes.iter().position(|class| class == name) else {
                         let some = &classes[..classes.len().min(MOST_NAMED)];
-                        bail!("--class-weights names {name:?}, which is no class; name some of {some:?}");
+                        bail!(
+                            "--class-weights names {name:?}, which is no class; name some of {some:?}"
+                        );
                     };
                     weights[class] = weight as f32;
                 }

@@ -44,7 +44,8 @@ impl Evaluation {
     ) -> Result<Self> {
         let has_own_validation = holdings.iter().any(Vec::is_empty);
         let validation = (validation_share > 0.0).then(|| {
-            let split = |(held, client)| hold_out(held, &data.train.labels, validation_share, client);
+            let split =
+                |(held, client)| hold_out(held, &data.train.labels, validation_share, client);
             Vec::from_iter(holdings.iter_mut().zip(0..).map(split))
         });
         ensure!(

@@ -126,8 +126,13 @@ impl Experiment {
             weight_decay: training.weight_decay as f32,
             proximal: task.proximal_mu as f32,
         };
-        let local =
-            LocalTraining { epochs: training.epochs, batch: training.batch, sgd, seed: task.seed, class_weights: &self.class_weights };
+        let local = LocalTraining {
+            epochs: training.epochs,
+            batch: training.batch,
+            sgd,
+            seed: task.seed,
+            class_weights: &self.class_weights,
+        };
         Metrics::new(samples.len()).mean("loss", network.train(&self.data.train, samples, local))
     }
 

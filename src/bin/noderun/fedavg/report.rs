@@ -86,7 +86,11 @@ fn chart(series: &[(&str, Vec<(f64, f64)>)], levels: &[(&str, Option<f64>)]) -> 
     let points = || series.iter().flat_map(|(_, points)| points);
     let levels = || levels.iter().filter_map(|&(name, level)| Some((name, level?)));
     let x = Axis::whole(points().map(|point| point.0).chain([0.0]), 60.0, 466.0);
-    let y = Axis::linear(points().map(|point| point.1).chain(levels().map(|level| level.1)), 236.0, 12.0);
+    let y = Axis::linear(
+        points().map(|point| point.1).chain(levels().map(|level| level.1)),
+        236.0,
+        12.0,
+    );
     let lines = series.iter().enumerate().filter_map(|(colour, (name, points))| {
         // A repeated point gives a run of one round a dot.
         let points = polyline(&x, &y, [points.first()?].into_iter().chain(points).copied());

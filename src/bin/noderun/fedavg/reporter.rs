@@ -115,7 +115,10 @@ impl<'a> Reporter<'a> {
         if saved.map(|saved| (saved.rounds, saved.model_sha256)) != Some(result) {
             self.save(state)?;
             let folder = self.folder.display().to_string();
-            output::note(format_args!("this site has the model and a report in {}", printable(&folder)));
+            output::note(format_args!(
+                "this site has the model and a report in {}",
+                printable(&folder)
+            ));
         }
         Ok(())
     }

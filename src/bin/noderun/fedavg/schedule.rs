@@ -14,7 +14,10 @@ pub enum Schedule {
     /// `CosineAnnealingLR`, over this many rounds or else those of the run.
     Cosine(Option<usize>),
     /// `StepLR`, and with a step in every round `ExponentialLR`.
-    Step { every: usize, factor: f64 },
+    Step {
+        every: usize,
+        factor: f64,
+    },
 }
 
 impl FromStr for Schedule {
@@ -46,7 +49,9 @@ impl Schedule {
         if let Self::Cosine(Some(span)) = self
             && span < rounds
         {
-            bail!("--lr-schedule cosine:{span} is down to 0 after round {span}, but --rounds is {rounds}");
+            bail!(
+                "--lr-schedule cosine:{span} is down to 0 after round {span}, but --rounds is {rounds}"
+            );
         }
         Ok(())
     }

@@ -172,7 +172,8 @@ impl<'a> Scorecard<'a> {
 
     fn matrix(&self, scores: &Scores) -> Value {
         let classes = 0..self.classes.len();
-        let row = |label| Value::from_iter(classes.clone().map(|to| scores.confusion.count(label, to)));
+        let row =
+            |label| Value::from_iter(classes.clone().map(|to| scores.confusion.count(label, to)));
         if classes.len() > MOST_CLASSES { Value::Null } else { classes.clone().map(row).collect() }
     }
 
@@ -183,7 +184,8 @@ impl<'a> Scorecard<'a> {
 
     /// `scores.csv`, in which the pooled row has no site.
     pub fn score_rows(&self) -> impl Iterator<Item = [String; 6]> {
-        let header = ["site", "samples", "accuracy", "majority_accuracy", "balanced_accuracy", "auc"];
+        let header =
+            ["site", "samples", "accuracy", "majority_accuracy", "balanced_accuracy", "auc"];
         let rows = self.all().map(|scores| {
             [
                 csv_text(scores.site.unwrap_or_default()).into(),
@@ -204,8 +206,9 @@ impl<'a> Scorecard<'a> {
             for (&label, row) in &scores.confusion.rows {
                 for (&predicted, count) in row {
                     let site = scores.site.unwrap_or_default();
-                    let [site, label, predicted] = [site, &self.classes[label], &self.classes[predicted]]
-                        .map(|text| csv_text(text).into_owned());
+                    let [site, label, predicted] =
+                        [site, &self.classes[label], &self.classes[predicted]]
+                            .map(|text| csv_text(text).into_owned());
                     rows.push([site, label, predicted, count.to_string()]);
                 }
             }

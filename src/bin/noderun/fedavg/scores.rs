@@ -196,7 +196,10 @@ mod tests {
         let scores = [(0, 0), (0, 0), (0, 1), (2, 0)].map(|(a, b)| score(a, b, 0.0));
         let summary = summarise(&tally(&scores, 3, Ranking::Exact), 3);
         let figures = ["accuracy", "balanced_accuracy", "majority_accuracy", "auc"];
-        assert_eq!(figures.map(|name| summary.get(name)), [Some(0.5), Some(1.0 / 3.0), Some(0.75), None]);
+        assert_eq!(
+            figures.map(|name| summary.get(name)),
+            [Some(0.5), Some(1.0 / 3.0), Some(0.75), None]
+        );
         assert_eq!(summarise(&tally(&scores[..3], 2, Ranking::Exact), 2).get("auc"), None);
     }
 }

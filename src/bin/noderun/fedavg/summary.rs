@@ -12,7 +12,12 @@ const MOST_CLASSES: usize = 12;
 const MOST_SITES: usize = 20;
 const NAME_LETTERS: usize = 20;
 
-pub fn text(outcome: &Outcome, card: Option<&Scorecard>, target: Option<f64>, folder: &Path) -> String {
+pub fn text(
+    outcome: &Outcome,
+    card: Option<&Scorecard>,
+    target: Option<f64>,
+    folder: &Path,
+) -> String {
     let file = |name| Some(folder.join(name).display().to_string());
     let best = outcome.best_accuracy.map(percent).zip(outcome.best_round);
     let accuracy = (outcome.accuracy.map(percent).zip(best))
@@ -60,7 +65,9 @@ fn classes(card: &Scorecard) -> String {
     for class in rows {
         let recall = confusion.recall(class).map(percent).unwrap_or_default();
         let counts = columns.clone().map(|predicted| confusion.count(class, predicted).to_string());
-        table.row([name(class), confusion.samples(class).to_string(), recall].into_iter().chain(counts));
+        table.row(
+            [name(class), confusion.samples(class).to_string(), recall].into_iter().chain(counts),
+        );
     }
     table.to_string()
 }
@@ -70,7 +77,8 @@ fn sites(card: &Scorecard) -> Option<String> {
         return None;
     }
     let columns = if card.pooled.auc.is_some() { 6 } else { 5 };
-    let mut table = Table::new(&["site", "tested", "accuracy", "baseline", "balanced", "AUC"][..columns]);
+    let mut table =
+        Table::new(&["site", "tested", "accuracy", "baseline", "balanced", "AUC"][..columns]);
     for scores in card.sites.iter().take(MOST_SITES) {
         let cells = [
             shortened(scores.site.unwrap_or_default(), NAME_LETTERS),

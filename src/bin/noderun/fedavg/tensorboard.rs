@@ -144,7 +144,8 @@ mod tests {
         let temporary = tempfile::tempdir().unwrap();
         let folder = RunFolder::create(temporary.path()).unwrap();
         write(folder.path(), &folder, &rows[..1]).unwrap();
-        let mut reader = File::options().read(true).write(true).open(folder.path().join(FILE)).unwrap();
+        let mut reader =
+            File::options().read(true).write(true).open(folder.path().join(FILE)).unwrap();
         reader.set_len(reader.metadata().unwrap().len() - 3).unwrap();
         write(folder.path(), &folder, &rows).unwrap();
         let mut seen = Vec::new();

@@ -189,7 +189,8 @@ impl Network {
             self.forward(samples, chunk, |_, logits| {
                 let best = likeliest(logits);
                 probabilities.clear();
-                probabilities.extend(logits.iter().map(|logit| f64::from(logit - logits[best]).exp()));
+                probabilities
+                    .extend(logits.iter().map(|logit| f64::from(logit - logits[best]).exp()));
                 let total: f64 = probabilities.iter().sum();
                 for probability in &mut probabilities {
                     *probability /= total;

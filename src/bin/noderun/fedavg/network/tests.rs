@@ -39,7 +39,13 @@ impl Case {
             }
         }
         let samples = Samples::of_floats(values, labels);
-        Self { network, model, samples, all: (0..count as u32).collect(), class_weights: [1.0; CLASSES] }
+        Self {
+            network,
+            model,
+            samples,
+            all: (0..count as u32).collect(),
+            class_weights: [1.0; CLASSES],
+        }
     }
 
     fn loss(&mut self, model: &Arrays) -> f64 {
@@ -51,7 +57,13 @@ impl Case {
 
     fn trained(&mut self, model: Arrays, epochs: usize, sgd: Sgd) -> Arrays {
         self.network.import(&Tensors::of(&model).unwrap()).unwrap();
-        let local = LocalTraining { epochs, batch: usize::MAX, sgd, seed: 0, class_weights: &self.class_weights };
+        let local = LocalTraining {
+            epochs,
+            batch: usize::MAX,
+            sgd,
+            seed: 0,
+            class_weights: &self.class_weights,
+        };
         self.network.train(&self.samples, &self.all, local);
         arrays(&self.network)
     }
