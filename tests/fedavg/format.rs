@@ -70,6 +70,13 @@ fn it_resumes_to_the_model_of_an_unbroken_run() {
 }
 
 #[test]
+fn it_is_reported_again_without_the_scores_that_it_never_had() {
+    let folder = fixture();
+    let last = last_row(&fedavg("", "--resume run").dir(&folder).run().succeeds());
+    assert!(last["accuracy"].is_f64() && last["balanced_accuracy"].is_null(), "{last}");
+}
+
+#[test]
 fn a_later_format_is_refused_and_left_as_it_is() {
     let again = format!("--run-dir run fedavg {OPTIONS}");
     for (file, command) in [

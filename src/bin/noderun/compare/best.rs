@@ -83,7 +83,7 @@ pub fn keep(groups: Vec<Group>, tuned: &[String], score: Score) -> Result<Vec<Gr
     Ok(kept)
 }
 
-/// The first group with the best mean in its last round, or else with the fewest diverged runs.
+/// The first group with the best mean in its last test, or else with the fewest diverged runs.
 fn best_of(family: &[Group], score: Score, is_validated: bool) -> Result<usize> {
     let value = if is_validated { Score::on_validation } else { Score::on_test };
     let mut ranks = Vec::new();

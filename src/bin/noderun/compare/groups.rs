@@ -45,9 +45,9 @@ impl Group {
         Spread::of(&values?)
     }
 
-    /// The spread of a value of the last round, which is always tested.
+    /// The spread of a value of the last tested round.
     pub fn last(&self, value: impl Fn(&Row) -> Option<f64>) -> Option<Spread> {
-        self.spread(|rows| value(rows.last()?))
+        self.spread(|rows| value(rows.iter().rfind(|row| row.accuracy.is_some())?))
     }
 
     /// The rounds that every run has. Past the shortest run, a mean would be of the slower runs only.
@@ -129,7 +129,7 @@ fn read_run(folder: &Path) -> Result<Option<(Settings, Option<Vec<Row>>)>> {
         outcome.rounds
     );
     // The weights can stay finite while the network's outputs overflow.
-    let is_finite = rows.last().and_then(|row| row.loss).is_none_or(f64::is_finite);
+    let is_finite = rows.iter().rev().find_map(|row| row.loss).is_none_or(f64::is_finite);
     Ok(Some((settings, is_finite.then_some(rows))))
 }
 
