@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
+from scipy.special import expit
 from sklearn import metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -25,7 +26,7 @@ def main() -> None:
     labels = [inputs["classes"].index(row[-1]) for row in rows]
     events = EventAccumulator(str(run)).Reload()
     result = {
-        "auc": metrics.roc_auc_score(labels, logits[:, 1] - logits[:, 0]),
+        "auc": metrics.roc_auc_score(labels, expit(logits[:, 1] - logits[:, 0])),
         "balanced_accuracy": metrics.balanced_accuracy_score(labels, logits.argmax(1)),
         "confusion": metrics.confusion_matrix(labels, logits.argmax(1)).tolist(),
         "curves": {

@@ -39,6 +39,17 @@ impl Ranking {
     }
 }
 
+/// Ties the log odds whose probabilities are the same `f64`, so that the AUC is the one that anybody
+/// works out from the model's probabilities. All above 36.7 are a probability of 1.
+fn as_probability_tells(log_odds: f32) -> f32 {
+    let odds_against = f64::from(-log_odds.abs()).exp();
+    if log_odds > 0.0 {
+        -((1.0 + odds_against) - 1.0).ln() as f32
+    } else {
+        odds_against.ln() as f32
+    }
+}
+
 /// What a part or a site reports of its samples: nothing but sums.
 pub fn tally(scores: &[Score], classes: usize, ranking: Ranking) -> Metrics {
     let right = scores.iter().filter(|score| score.predicted == score.label).count();
@@ -50,7 +61,9 @@ pub fn tally(scores: &[Score], classes: usize, ranking: Ranking) -> Metrics {
     if classes != 2 {
         return metrics;
     }
-    let bin = |score: &Score| ((ranking.bin(score.log_odds) << 1) | score.label as u64, 1);
+    let bin = |score: &Score| {
+        ((ranking.bin(as_probability_tells(score.log_odds)) << 1) | score.label as u64, 1)
+    };
     metrics.histogram(RANKING, scores.iter().map(bin))
 }
 
@@ -152,11 +165,12 @@ mod tests {
     fn pairwise_auc(scores: &[Score]) -> f64 {
         let [negatives, positives] =
             [0, 1].map(|label| Vec::from_iter(scores.iter().filter(|score| score.label == label)));
+        let probability = |score: &Score| 1.0 / (1.0 + f64::from(-score.log_odds).exp());
         let mut halves = 0;
         for positive in &positives {
             for negative in &negatives {
-                halves += usize::from(positive.log_odds > negative.log_odds);
-                halves += usize::from(positive.log_odds >= negative.log_odds);
+                halves += usize::from(probability(positive) > probability(negative));
+                halves += usize::from(probability(positive) >= probability(negative));
             }
         }
         halves as f64 / (2 * negatives.len() * positives.len()) as f64
@@ -165,7 +179,8 @@ mod tests {
     #[test]
     fn the_auc_holds_where_scores_crowd_near_0_or_1_or_a_half_and_where_they_tie() {
         let mut random = Random::new(1, Purpose::Weights);
-        let crowds = [(0.0, 8.0), (-12.0, 0.3), (30.0, 5.0), (-300.0, 50.0), (0.0, 1e-3)];
+        let crowds =
+            [(0.0, 8.0), (-12.0, 0.3), (25.0, 5.0), (36.0, 8.0), (-300.0, 50.0), (0.0, 1e-3)];
         for ((centre, spread), levels) in crowds.into_iter().flat_map(|c| [(c, 1e6), (c, 3.0)]) {
             let mut draw = |_| {
                 let label = usize::from(random.uniform() < 0.2);

@@ -70,8 +70,7 @@ pub struct Score {
     pub loss: f32,
     pub label: usize,
     pub predicted: usize,
-    /// The log odds of the last class against the first. Unlike a probability, it tells samples
-    /// apart that the network is all but sure of.
+    /// The log odds of the last class against the first.
     pub log_odds: f32,
 }
 
