@@ -43,10 +43,14 @@ fn only_its_members_create_a_subgroup_and_dropping_it_frees_it() {
     // Over shared memory, more than a rank may have at once.
     for (link, count) in LINKS.into_iter().zip([4200, 100]) {
         let outcome = job(link).local(3, |node| {
-            for _ in (0..count).filter(|_| node.rank() != 1) {
-                assert_eq!(node.world().subgroup(&[2, 0])?.sum(&[1.0])?, 2.0);
+            // In batches, so that rank 1's deadline does not limit how long all of them may take.
+            for _ in 0..count / 100 {
+                for _ in (0..100).filter(|_| node.rank() != 1) {
+                    assert_eq!(node.world().subgroup(&[2, 0])?.sum(&[1.0])?, 2.0);
+                }
+                node.world().barrier()?;
             }
-            node.world().barrier()
+            Ok(())
         });
         outcome.unwrap();
     }

@@ -1,5 +1,5 @@
-//! The 19 types that the library re-exports from `noderun-actors`, where cargo-semver-checks cannot
-//! see them. Most of this file checks by compiling.
+//! The 19 types that the library re-exports from `noderun-actors`, where `.ci/semver` sees only
+//! their names. Most of this file checks by compiling.
 
 use std::collections::BTreeMap;
 use std::error::Error;
