@@ -4,6 +4,7 @@ mod faults;
 mod hosts;
 mod library;
 mod mechanics;
+mod nvme_tune;
 mod summary;
 #[path = "../support/mod.rs"]
 mod support;

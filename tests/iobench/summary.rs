@@ -6,7 +6,7 @@ use crate::Site;
 use crate::support::assert_keeps;
 
 /// Writes a pair of logs in DeepSpeed's layout. A speed of 0 leaves that log out.
-fn write_logs(site: &Site, root: &str, setting: &str, read: f64, write: f64) {
+pub fn write_logs(site: &Site, root: &str, setting: &str, read: f64, write: f64) {
     for (op, title, speed) in [("read", "Read", read), ("write", "Write", write)] {
         if speed > 0.0 {
             site.write(
@@ -40,7 +40,7 @@ fn the_recommendation_skips_bad_files_and_one_sided_settings() {
         .stdout
         .split_once("Best performance (GB/sec): read =  3.00, write =  2.50\n")
         .unwrap();
-    let aio = json!({"single_submit": true, "overlap_events": true, "thread_count": 8, "queue_depth": 32, "block_size": 1 << 30});
+    let aio = json!({"single_submit": true, "overlap_events": true, "thread_count": 8, "intra_op_parallelism": 8, "queue_depth": 32, "block_size": 1 << 30});
     assert_eq!(serde_json::from_str::<Value>(block).unwrap(), json!({ "aio": aio }));
 }
 

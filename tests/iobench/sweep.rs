@@ -38,7 +38,14 @@ fn the_default_sweep_runs_once_per_host_in_deepspeeds_order() {
     assert_eq!(names(&site.path("_aio_bench_logs/_aio_bench_read_logs")).len(), 24);
 
     let aio = verdict["aio"].as_object().unwrap();
-    let keys = ["single_submit", "overlap_events", "thread_count", "queue_depth", "block_size"];
+    let keys = [
+        "single_submit",
+        "overlap_events",
+        "thread_count",
+        "intra_op_parallelism",
+        "queue_depth",
+        "block_size",
+    ];
     assert!(aio.keys().eq(keys) && aio["single_submit"] == false);
     assert_eq!(site.read("run/results.csv").lines().count(), 1 + 48);
     assert_eq!(

@@ -7,6 +7,7 @@
 
 mod actor;
 mod data;
+mod dialect;
 mod engine;
 mod histogram;
 mod lane;
@@ -25,6 +26,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use actor::IoBench;
 pub use actor::{Fetch, Forget, Start};
+pub use dialect::Dialect;
 pub use engine::Engine;
 pub use plan::Plan;
 pub use ranking::{Place, Ranking, Speed, rank};

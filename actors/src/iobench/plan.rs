@@ -1,7 +1,7 @@
 //! What a sweep is asked to do, and the limits that hold on any host.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,10 @@ pub struct Plan {
     /// A folder on the drive to measure, as the sweeping host sees it. The data files have no
     /// names, so nothing ever appears in it.
     pub dir: PathBuf,
+    /// Folders on further drives, to be measured together with `dir`. The workers of a run take
+    /// the folders in turn, so each setting's `threads` must be a multiple of their number.
+    #[serde(default)]
+    pub more_dirs: Vec<PathBuf>,
     /// What to try, in order. By default, DeepSpeed's 24 settings.
     pub settings: Vec<Setting>,
     /// Bytes that each worker moves in one loop. By default 400 MiB.
@@ -55,6 +59,7 @@ impl Plan {
     pub fn new(dir: impl Into<PathBuf>) -> Self {
         Self {
             dir: dir.into(),
+            more_dirs: Vec::new(),
             settings: Setting::default_space(),
             io_size: 400 << 20,
             loops: 1,
@@ -74,6 +79,10 @@ impl Plan {
         (self.settings.len() + self.leaders() * self.repeats as usize) * self.directions().count()
     }
 
+    pub(super) fn dirs(&self) -> impl Iterator<Item = &Path> + Clone {
+        std::iter::once(&self.dir).chain(&self.more_dirs).map(PathBuf::as_path)
+    }
+
     /// A lone setting has no rival, and is not measured again.
     pub(super) fn leaders(&self) -> usize {
         if self.settings.len() > 1 { self.settings.len().min(LEADERS) } else { 0 }
@@ -89,8 +98,8 @@ impl Plan {
         if !self.read && !self.write {
             refuse!("both reads and writes are turned off; leave one of them on");
         }
-        if self.dir.to_str().is_none() {
-            refuse!("the name {:?} is not UTF-8; sweep it through a symbolic link", self.dir);
+        if let Some(dir) = self.dirs().find(|dir| dir.to_str().is_none()) {
+            refuse!("the name {dir:?} is not UTF-8; sweep it through a symbolic link");
         }
         within("the number of settings", self.settings.len() as u64, 1, MAX_SETTINGS as u64)?;
         within("io_size", self.io_size, 1, MAX_IO_SIZE)?;
@@ -100,6 +109,10 @@ impl Plan {
         for setting in &self.settings {
             within("queue_depth", setting.queue_depth.into(), 1, MAX_QUEUE_DEPTH.into())?;
             within("threads × io_parallel", setting.lanes(), 1, MAX_LANES)?;
+            let folders = self.dirs().count();
+            if !(setting.threads as usize).is_multiple_of(folders) {
+                refuse!("{setting} cannot share its threads evenly among {folders} folders");
+            }
             let request = Shape::request_bytes(setting, self.io_size);
             within("block_size", request, 1, MAX_REQUEST_BYTES)?;
             if !seen.insert(setting.key()) {
@@ -110,8 +123,8 @@ impl Plan {
     }
 
     /// Every request must start and end on a multiple of `alignment`.
-    pub(super) fn check_alignment(&self, alignment: u64) -> Result<(), SweepError> {
-        let (dir, io_size) = (self.dir.display(), self.io_size);
+    pub(super) fn check_alignment(&self, dir: &Path, alignment: u64) -> Result<(), SweepError> {
+        let (dir, io_size) = (dir.display(), self.io_size);
         for Setting { block_size, io_parallel, .. } in &self.settings {
             if !block_size.bytes().is_multiple_of(alignment) {
                 refuse!(

@@ -54,7 +54,7 @@ pub struct Trial<'a> {
     pub engine: Engine,
     pub setting: &'a Setting,
     pub pass: Pass,
-    /// One file for each worker, or one for them all.
+    /// The workers take these in turn.
     pub files: &'a [Scratch],
     pub io_size: u64,
     pub loops: u32,

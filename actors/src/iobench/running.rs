@@ -1,7 +1,6 @@
 //! A sweep on a thread of its own, watched from outside so that a dead drive cannot hang anyone.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -105,7 +104,7 @@ impl Progress {
         checked: impl FnOnce(Result<Report, SweepError>),
     ) -> Result<(), SweepError> {
         let inspected = inspect(plan).map(|mut storage| {
-            storage.cpus = move_near(&plan.dir);
+            storage.cpus = move_near(plan);
             storage
         });
         checked(inspected.clone().map(|storage| Report { storage, runs: Vec::new() }));
@@ -120,10 +119,13 @@ impl Progress {
     }
 }
 
-/// Moves this thread, and so the I/O threads that it starts, to the CPUs nearest the drive, and
+/// Moves this thread, and so the I/O threads that it starts, to the CPUs nearest the drives, and
 /// returns those if there are any.
-fn move_near(dir: &Path) -> Vec<usize> {
-    if let Some(near) = cpus_near_drive(dir).filter(|near| pin_thread(near).is_ok()) {
+fn move_near(plan: &Plan) -> Vec<usize> {
+    if let Some(near) = cpus_near_drive(&plan.dir)
+        && plan.more_dirs.iter().all(|dir| cpus_near_drive(dir).as_ref() == Some(&near))
+        && pin_thread(&near).is_ok()
+    {
         return near.iter().collect();
     }
     // The sweep stands for the whole host, so it leaves a rank's automatic share of the CPUs.

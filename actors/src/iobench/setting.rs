@@ -104,11 +104,17 @@ impl Setting {
         format!("{direction}_{self}.txt")
     }
 
-    /// The reverse of [`Setting::log_name`].
+    /// The reverse of [`Setting::log_name`]. It also reads the names that `ds_nvme_tune` gives, such
+    /// as `read_block_overlap_ftd1_d32_bs256K_p8.txt`.
     pub fn from_log_name(name: &str) -> Option<(Direction, Self)> {
         let fields: Vec<_> = name.strip_suffix(".txt")?.split('_').collect();
-        let [direction, submit, overlap, threads, parallel, depth, block] = fields[..] else {
-            return None;
+        let [direction, submit, overlap, threads, ref rest @ ..] = fields[..] else { return None };
+        let (threads, parallel, depth, block) = match (threads.strip_prefix("ftd"), rest) {
+            (Some(folders), &[depth, block, parallel]) => (folders, parallel, depth, block),
+            (None, &[parallel, depth, block]) => {
+                (threads.strip_prefix('t')?, parallel, depth, block)
+            }
+            _ => return None,
         };
         let switch = |field, on, off| (field == on || field == off).then_some(field == on);
         let count = |field: &str, letter| field.strip_prefix(letter)?.parse().ok();
@@ -118,7 +124,7 @@ impl Setting {
             overlap_events: switch(overlap, "overlap", "sequential")?,
             io_parallel: count(parallel, 'p')?,
             single_submit: switch(submit, "single", "block")?,
-            threads: count(threads, 't')?,
+            threads: threads.parse().ok()?,
         };
         let reads = switch(direction, "read", "write")?;
         Some((if reads { Direction::Read } else { Direction::Write }, setting))
@@ -132,6 +138,12 @@ impl Setting {
         (single_submit, !overlap_events, threads, io_parallel, queue_depth, self.block_size.bytes)
     }
 
+    /// `single_submit` and `overlap_events`, as the names of logs spell them.
+    pub(super) fn switch_names(&self) -> (&'static str, &'static str) {
+        let submit = if self.single_submit { "single" } else { "block" };
+        (submit, if self.overlap_events { "overlap" } else { "sequential" })
+    }
+
     /// I/O threads in all.
     pub(super) fn lanes(&self) -> u64 {
         u64::from(self.threads) * u64::from(self.io_parallel)
@@ -142,8 +154,7 @@ impl Setting {
 impl fmt::Display for Setting {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { threads, io_parallel, queue_depth, block_size, .. } = self;
-        let submit = if self.single_submit { "single" } else { "block" };
-        let overlap = if self.overlap_events { "overlap" } else { "sequential" };
+        let (submit, overlap) = self.switch_names();
         write!(
             formatter,
             "{submit}_{overlap}_t{threads}_p{io_parallel}_d{queue_depth}_bs{block_size}"

@@ -7,7 +7,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 
 use super::plan::MAX_SETTINGS;
-use super::{Setting, SweepError, refuse};
+use super::{Dialect, Setting, SweepError, refuse};
 
 const DEFAULT_SPACE: &str = r#"{
     "block_size": ["128K", "256K"],
@@ -17,12 +17,33 @@ const DEFAULT_SPACE: &str = r#"{
     "single_submit": [false]
 }"#;
 
+const NVME_TUNE_SPACE: &str = r#"{
+    "block_size": ["1M", "8M"],
+    "queue_depth": [32, 128],
+    "sequential_requests": [true, false],
+    "single_submit": [false, true],
+    "io_parallel": [1, 2, 4, 8]
+}"#;
+
+/// What `ds_nvme_tune` has in place of `overlap_events`, with the opposite meaning.
+const SEQUENTIAL: &str = "sequential_requests";
+
+/// DeepSpeed hands any key to `ds_io` as a flag. Each value of these would overwrite the same log.
+const FLAG_KEYS: [(&str, &str); 5] = [
+    ("io_size", "--io-size"),
+    ("loops", "--loops"),
+    ("validate", "--verify"),
+    ("folder_to_device_mapping", "--nvme-dir"),
+    ("multi_process", "the key threads"),
+];
+
 type Assign = fn(&mut Setting, &Value) -> Result<(), String>;
 
-const KEYS: [(&str, Assign); 6] = [
+const KEYS: [(&str, Assign); 7] = [
     ("block_size", |setting, value| size(value).map(|size| setting.block_size = size)),
     ("queue_depth", |setting, value| count(value).map(|count| setting.queue_depth = count)),
     ("overlap_events", |setting, value| switch(value).map(|on| setting.overlap_events = on)),
+    (SEQUENTIAL, |setting, value| switch(value).map(|on| setting.overlap_events = !on)),
     ("io_parallel", |setting, value| count(value).map(|count| setting.io_parallel = count)),
     ("single_submit", |setting, value| switch(value).map(|on| setting.single_submit = on)),
     ("threads", |setting, value| count(value).map(|count| setting.threads = count)),
@@ -31,29 +52,57 @@ const KEYS: [(&str, Assign); 6] = [
 impl Setting {
     /// Every combination of the values in a sweep configuration, such as
     /// `{"block_size": ["128K", "1M"], "queue_depth": [4, 32]}`. The last key changes fastest, and
-    /// an absent key keeps its default.
+    /// an absent key keeps its default. `sequential_requests` is the opposite of `overlap_events`.
     pub fn combinations(json: &str) -> Result<Vec<Self>, SweepError> {
-        let Entries(entries) = serde_json::from_str(json.trim_start_matches('\u{feff}'))
-            .map_err(|error| SweepError::Refused(format!("not a sweep configuration: {error}")))?;
-        let mut settings = vec![Self::default()];
+        Dialect::AioBench.combinations(json)
+    }
+
+    pub(super) fn default_space() -> Vec<Self> {
+        Dialect::AioBench.default_space()
+    }
+}
+
+impl Dialect {
+    /// The dialect that a sweep configuration is written in, if it shows.
+    pub fn of_configuration(json: &str) -> Option<Self> {
+        let Entries(entries) = Entries::parse(json).ok()?;
+        entries.iter().find_map(|(key, _)| match &**key {
+            SEQUENTIAL => Some(Self::NvmeTune),
+            "overlap_events" => Some(Self::AioBench),
+            _ => None,
+        })
+    }
+
+    /// What the script tries without a configuration.
+    pub fn default_space(self) -> Vec<Setting> {
+        let json = if self == Self::NvmeTune { NVME_TUNE_SPACE } else { DEFAULT_SPACE };
+        self.combinations(json).expect("the default spaces are valid")
+    }
+
+    /// As [`Setting::combinations`], but `ds_nvme_tune` overlaps unless it is told not to.
+    pub fn combinations(self, json: &str) -> Result<Vec<Setting>, SweepError> {
+        let Entries(entries) = Entries::parse(json)?;
+        let overlap_events = self == Self::NvmeTune;
+        let mut settings = vec![Setting { overlap_events, ..Setting::default() }];
         let mut seen = BTreeSet::new();
         for (typed, values) in &entries {
-            let known = KEYS.iter().find(|(key, _)| key.eq_ignore_ascii_case(typed.trim()));
-            let Some(&(key, assign)) = known else {
+            if let Some((key, instead)) = FLAG_KEYS.iter().find(|(key, _)| key == typed) {
+                refuse!("{key} is not a key of a sweep; use {instead}");
+            }
+            let Some(&(key, assign)) = KEYS.iter().find(|(key, _)| key == typed) else {
                 let keys = KEYS.map(|(key, _)| key).join(", ");
                 refuse!("{typed:?} is not a key of a sweep; the keys are {keys}");
             };
             if !seen.insert(key) {
                 refuse!("{key} appears twice; put all its values in one list");
             }
+            if seen.contains(SEQUENTIAL) && seen.contains("overlap_events") {
+                refuse!("{SEQUENTIAL} is the opposite of overlap_events; give only one of them");
+            }
             settings = multiply(&settings, values, assign)
                 .map_err(|problem| SweepError::Refused(format!("{key}: {problem}")))?;
         }
         Ok(settings)
-    }
-
-    pub(super) fn default_space() -> Vec<Self> {
-        Self::combinations(DEFAULT_SPACE).expect("the default space is valid")
     }
 }
 
@@ -111,8 +160,16 @@ fn switch(value: &Value) -> Result<bool, String> {
         .ok_or_else(|| format!("{value} is not a switch; write true or false, without quotes"))
 }
 
-/// An object's entries in file order. A map would hide a key that appears twice.
+/// An object's entries in file order, with keys in lower case. A map would hide a key that appears
+/// twice.
 struct Entries(Vec<(String, Value)>);
+
+impl Entries {
+    fn parse(json: &str) -> Result<Self, SweepError> {
+        serde_json::from_str(json.trim_start_matches('\u{feff}'))
+            .map_err(|error| SweepError::Refused(format!("not a sweep configuration: {error}")))
+    }
+}
 
 impl<'de> Deserialize<'de> for Entries {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
@@ -128,8 +185,8 @@ impl<'de> Visitor<'de> for Entries {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some(entry) = map.next_entry()? {
-            self.0.push(entry);
+        while let Some((key, values)) = map.next_entry::<String, _>()? {
+            self.0.push((key.trim().to_ascii_lowercase(), values));
         }
         Ok(self)
     }
@@ -189,6 +246,8 @@ mod tests {
             (r#"{"queue_depth": 4}"#, "write [4]"),
             (r#"{"queue_depth": [4294967296]}"#, "queue_depth: 4294967296 is not a count"),
             (r#"{"queue_depth": [2.0, 2.5]}"#, "queue_depth: 2.5 is not a count"),
+            (r#"{"overlap_events": [true], "sequential_requests": [true]}"#, "give only one"),
+            (r#"{"loops": [3]}"#, "use --loops"),
             ("[]", "an object of lists"),
             (&format!(r#"{{"threads": {many:?}, "queue_depth": {many:?}}}"#), "more than 4096"),
         ] {

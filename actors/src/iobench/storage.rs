@@ -42,18 +42,29 @@ pub struct Storage {
     pub(super) o_direct: bool,
 }
 
-/// Checks the whole of `plan` against this host. It leaves nothing in the folder.
+/// Checks the whole of `plan` against this host. It leaves nothing in its folders.
 pub fn inspect(plan: &Plan) -> Result<Storage, SweepError> {
     plan.check_limits()?;
-    let unusable = |cause: io::Error| {
-        let dir = plan.dir.display();
-        SweepError::Refused(format!(
-            "cannot sweep {dir}: {cause}; name a writable folder on the drive"
-        ))
-    };
-    check_space(plan, statvfs::statvfs(&plan.dir).map_err(|cause| unusable(cause.into()))?)?;
-    let access = probe_access(plan).map_err(unusable)?;
-    plan.check_alignment(access.alignment)?;
+    let mut access = Access { o_direct: true, alignment: 0, cached: None };
+    for dir in plan.dirs() {
+        let unusable = |cause: io::Error| {
+            let dir = dir.display();
+            SweepError::Refused(format!(
+                "cannot sweep {dir}: {cause}; name a writable folder on the drive"
+            ))
+        };
+        check_space(plan, dir, statvfs::statvfs(dir).map_err(|cause| unusable(cause.into()))?)?;
+        let Access { o_direct, alignment, cached } = probe_access(plan, dir).map_err(unusable)?;
+        plan.check_alignment(dir, alignment)?;
+        access.o_direct &= o_direct;
+        access.alignment = access.alignment.max(alignment);
+        let place = if plan.more_dirs.is_empty() || !plan.direct {
+            String::new()
+        } else {
+            format!("in {}, ", dir.display())
+        };
+        access.cached = access.cached.or(cached.map(|reason| place + &reason));
+    }
     let (engine, fallback) = choose_engine(plan)?;
     for setting in &plan.settings {
         check_threads(plan, setting, engine)?;
@@ -103,7 +114,7 @@ struct Access {
 }
 
 /// Tries direct I/O at each alignment in turn, and believes it only if the page cache stays empty.
-fn probe_access(plan: &Plan) -> io::Result<Access> {
+fn probe_access(plan: &Plan, dir: &Path) -> io::Result<Access> {
     let cached = |o_direct, alignment: usize, reason: &str| Access {
         o_direct,
         alignment: alignment as u64,
@@ -112,7 +123,7 @@ fn probe_access(plan: &Plan) -> io::Result<Access> {
     let mut buffer = random_buffer(PROBE_BYTES / 2)?;
     let mut least_accepted = None;
     for alignment in (SECTOR_BYTES.ilog2()..PROBE_BYTES.ilog2()).map(|power| 1usize << power) {
-        let probe = Scratch::create(&plan.dir, PROBE_BYTES as u64)?;
+        let probe = Scratch::create(dir, PROBE_BYTES as u64)?;
         if !plan.direct {
             return Ok(cached(false, SECTOR_BYTES, "direct I/O was turned off"));
         }
@@ -125,7 +136,7 @@ fn probe_access(plan: &Plan) -> io::Result<Access> {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => continue,
             tried => tried?,
         }
-        if let Some(reason) = memory_behind(&plan.dir)? {
+        if let Some(reason) = memory_behind(dir)? {
             return Ok(cached(true, alignment, reason));
         }
         // A file that cannot be mapped has no pages to be served from.
@@ -164,15 +175,16 @@ fn memory_behind(dir: &Path) -> io::Result<Option<&'static str>> {
     })
 }
 
-fn check_space(plan: &Plan, space: statvfs::Statvfs) -> Result<(), SweepError> {
+fn check_space(plan: &Plan, dir: &Path, space: statvfs::Statvfs) -> Result<(), SweepError> {
     // The readers' file is gone before the first writer's is made.
     let writers = plan.settings.iter().filter(|_| plan.write).map(|setting| setting.threads).max();
-    let needed = plan.io_size * u64::from(writers.unwrap_or(1));
+    let files_per_folder = writers.map_or(1, |writers| writers as usize / plan.dirs().count());
+    let device = |dir: &Path| dir.metadata().map(|metadata| metadata.dev()).ok();
+    let folders_here = plan.dirs().filter(|other| device(other) == device(dir)).count();
+    let needed = plan.io_size.saturating_mul((files_per_folder * folders_here) as u64);
     let free = match space.blocks() {
         // ramfs and some FUSE file systems state no size.
-        0 if statfs::statfs(&plan.dir)
-            .is_ok_and(|fs| fs.filesystem_type().0 as u32 == RAMFS_MAGIC) =>
-        {
+        0 if statfs::statfs(dir).is_ok_and(|fs| fs.filesystem_type().0 as u32 == RAMFS_MAGIC) => {
             available_memory()
         }
         0 => u64::MAX,
@@ -182,7 +194,7 @@ fn check_space(plan: &Plan, space: statvfs::Statvfs) -> Result<(), SweepError> {
         refuse!(
             "the sweep needs {} in {}, which has only {} of free space; lower io_size or threads",
             show_size(needed),
-            plan.dir.display(),
+            dir.display(),
             show_size(free)
         );
     }

@@ -1,6 +1,7 @@
 //! A whole sweep, on the calling thread: reads, then writes, then the leaders again.
 
 use std::io;
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
@@ -101,10 +102,10 @@ impl Sweep<'_> {
         settings: impl Iterator<Item = &'s Setting>,
         mut measured: impl FnMut(Run),
     ) -> Result<(), SweepError> {
-        let mut source = None;
+        let mut sources = Vec::new();
         for setting in settings {
             let run = match direction {
-                Direction::Read => self.read(setting, &mut source),
+                Direction::Read => self.read(setting, &mut sources),
                 Direction::Write => self.write(setting),
             };
             measured(run.map_err(|cause| self.explain(direction, setting, &cause))?);
@@ -112,16 +113,15 @@ impl Sweep<'_> {
         Ok(())
     }
 
-    /// All readers of a series share one `source`, which the first of them makes.
-    fn read(&self, setting: &Setting, source: &mut Option<Scratch>) -> io::Result<Run> {
-        let source = match source {
-            Some(source) => source,
-            None => source.insert(self.filled_file()?),
-        };
-        if self.plan.evict {
-            source.evict()?;
+    /// The readers of a series share one file in each folder, which the first run makes.
+    fn read(&self, setting: &Setting, sources: &mut Vec<Scratch>) -> io::Result<Run> {
+        for dir in self.plan.dirs().skip(sources.len()) {
+            sources.push(self.filled_file(dir)?);
         }
-        let trial = self.trial(setting, Direction::Read, std::slice::from_ref(source));
+        if self.plan.evict {
+            sources.iter().try_for_each(Scratch::evict)?;
+        }
+        let trial = self.trial(setting, Direction::Read, sources);
         let run = trial.measure()?;
         self.verify(trial)?;
         Ok(run)
@@ -129,8 +129,8 @@ impl Sweep<'_> {
 
     /// Each worker gets a new file: overwriting can be faster than writing.
     fn write(&self, setting: &Setting) -> io::Result<Run> {
-        let files =
-            (0..setting.threads).map(|_| self.empty_file()).collect::<io::Result<Vec<_>>>()?;
+        let dirs = self.plan.dirs().cycle().take(setting.threads as usize);
+        let files = dirs.map(|dir| self.empty_file(dir)).collect::<io::Result<Vec<_>>>()?;
         let trial = self.trial(setting, Direction::Write, &files);
         let run = trial.measure()?;
         for scratch in &files {
@@ -148,8 +148,8 @@ impl Sweep<'_> {
         Ok(())
     }
 
-    fn empty_file(&self) -> io::Result<Scratch> {
-        let scratch = Scratch::create(&self.plan.dir, self.plan.io_size)?;
+    fn empty_file(&self, dir: &Path) -> io::Result<Scratch> {
+        let scratch = Scratch::create(dir, self.plan.io_size)?;
         if self.storage.o_direct {
             scratch.bypass_cache()?;
         }
@@ -157,8 +157,8 @@ impl Sweep<'_> {
     }
 
     /// Really written, since blocks that are only reserved read as zeros without any I/O.
-    fn filled_file(&self) -> io::Result<Scratch> {
-        let scratch = self.empty_file()?;
+    fn filled_file(&self, dir: &Path) -> io::Result<Scratch> {
+        let scratch = self.empty_file(dir)?;
         let setting = Setting { queue_depth: 4, overlap_events: true, ..Setting::default() };
         let trial = self.trial(&setting, Direction::Write, std::slice::from_ref(&scratch));
         Trial { loops: 1, ..trial }.measure()?;

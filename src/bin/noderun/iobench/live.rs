@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use noderun::iobench::{Plan, Report, Sweep};
 use noderun::{Group, Node};
+use noderun_actors::iobench::Dialect;
 
 use super::results::{Entry, HostResults};
 use super::{Args, logs};
@@ -14,8 +15,13 @@ use crate::output::{self, Progress};
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Runs `plan` on every host. All other ranks must be in [`stand_by`].
-pub fn lead(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostResults>> {
-    let hosts = follow_all(node, plan, args);
+pub fn lead(
+    node: &Node,
+    plan: &Plan,
+    dialect: Dialect,
+    args: &Args,
+) -> anyhow::Result<Vec<HostResults>> {
+    let hosts = follow_all(node, plan, dialect, args);
     // After an error too, or the others would fail first and hide it.
     let released = node.world().broadcast_value(&mut true, 0);
     let hosts = hosts?;
@@ -23,13 +29,18 @@ pub fn lead(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostRes
     Ok(hosts)
 }
 
-fn follow_all(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostResults>> {
+fn follow_all(
+    node: &Node,
+    plan: &Plan,
+    dialect: Dialect,
+    args: &Args,
+) -> anyhow::Result<Vec<HostResults>> {
     let sweeps = node.sweep_hosts(plan)?;
     let names = folder_names(sweeps.iter().map(|sweep| (sweep.host(), sweep.rank())));
     let alone = sweeps.len() == 1;
     let follow = |(sweep, name): (_, String)| {
         let log_dir = if alone { args.log_dir.clone() } else { args.log_dir.join(&name) };
-        Follower { sweep, name, log_dir, logged: Vec::new() }
+        Follower { sweep, name, log_dir, dialect, logged: Vec::new() }
     };
     let mut followers: Vec<_> = sweeps.into_iter().zip(names).map(follow).collect();
     for follower in &followers {
@@ -42,7 +53,7 @@ fn follow_all(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<Vec<HostR
         std::thread::sleep(POLL_INTERVAL);
         ended = true;
         for follower in &mut followers {
-            ended &= follower.catch_up(args.json)?;
+            ended &= follower.catch_up(args)?;
         }
         let reports = followers.iter().map(|follower| follower.sweep.report());
         if let Some(last) = reports.min_by_key(|report| report.runs_done()) {
@@ -67,6 +78,7 @@ struct Follower<'node> {
     sweep: Sweep<'node>,
     name: String,
     log_dir: PathBuf,
+    dialect: Dialect,
     /// For each run that has a log, the number of repeats in it.
     logged: Vec<usize>,
 }
@@ -86,7 +98,7 @@ impl Follower<'_> {
                 "on {name}, --io-size is too small to fill the queue in {count} of {all} settings"
             ));
         }
-        if let count @ 1.. = logs::count_leftovers(&self.log_dir, plan) {
+        if let count @ 1.. = logs::count_leftovers(&self.log_dir, plan, self.dialect) {
             let (folder, logs) = (self.log_dir.display(), output::counted(count, "log"));
             output::warn(format_args!(
                 "{folder} also holds {logs} of an earlier sweep, which a summary would mix in"
@@ -99,16 +111,20 @@ impl Follower<'_> {
     }
 
     /// Logs what is new, even if the sweep has since failed, and says whether it has ended.
-    fn catch_up(&mut self, json: bool) -> anyhow::Result<bool> {
+    fn catch_up(&mut self, args: &Args) -> anyhow::Result<bool> {
         let ended = self.sweep.poll();
         let Report { storage, runs, .. } = self.sweep.report();
         for (index, run) in runs.iter().enumerate() {
             let logged = self.logged.get(index).copied();
             if logged != Some(run.repeats.len()) {
-                logs::write(&self.log_dir, &self.name, run, storage)?;
+                logs::write(&self.log_dir, self.dialect, &self.name, run, storage)?;
             }
-            if logged.is_none() && json {
-                output::print_json(&Entry::new(run, storage).row(&self.name))?;
+            if logged.is_none() && args.json {
+                output::print_json(&Entry::new(run, storage, self.dialect).row(&self.name))?;
+            }
+            if logged.is_none() && args.verbose {
+                let log = self.dialect.log_name(run.direction, &run.setting);
+                output::note(format_args!("{}: {:.2} GiB/s, {log}", self.name, run.gib_per_s()));
             }
         }
         self.logged = runs.iter().map(|run| run.repeats.len()).collect();
@@ -117,7 +133,8 @@ impl Follower<'_> {
 
     fn into_host(self) -> HostResults {
         let Report { storage, runs, .. } = self.sweep.report();
-        HostResults::new(self.name, runs.iter().map(|run| Entry::new(run, storage)).collect())
+        let entries = runs.iter().map(|run| Entry::new(run, storage, self.dialect));
+        HostResults::new(self.name, entries.collect())
     }
 }
 

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use noderun::iobench::{Direction, Plan, Run, Setting, Storage};
+use noderun_actors::iobench::Dialect;
 
 use super::args::read_text;
 use super::results::{Entry, HostResults};
@@ -30,9 +31,17 @@ fn title(direction: Direction) -> &'static str {
 }
 
 /// Writes or replaces the log of a run on `host`.
-pub fn write(root: &Path, host: &str, run: &Run, storage: &Storage) -> anyhow::Result<()> {
+pub fn write(
+    root: &Path,
+    dialect: Dialect,
+    host: &str,
+    run: &Run,
+    storage: &Storage,
+) -> anyhow::Result<()> {
     let folder = RunFolder::create(subfolder(root, run.direction))?;
-    folder.write(&run.setting.log_name(run.direction), render(host, run, storage)).map(drop)
+    folder
+        .write(&dialect.log_name(run.direction, &run.setting), render(host, run, storage))
+        .map(drop)
 }
 
 fn render(host: &str, run: &Run, storage: &Storage) -> String {
@@ -64,10 +73,11 @@ fn render(host: &str, run: &Run, storage: &Storage) -> String {
 }
 
 /// The number of logs under `root` that `plan` will not replace.
-pub fn count_leftovers(root: &Path, plan: &Plan) -> usize {
+pub fn count_leftovers(root: &Path, plan: &Plan, dialect: Dialect) -> usize {
     let planned = DIRECTIONS.into_iter().zip([plan.read, plan.write]).filter(|&(_, on)| on);
-    let names =
-        |(direction, _)| plan.settings.iter().map(move |setting| setting.log_name(direction));
+    let names = |(direction, _)| {
+        plan.settings.iter().map(move |setting| dialect.log_name(direction, setting))
+    };
     let names: BTreeSet<_> = planned.flat_map(names).collect();
     let listed = DIRECTIONS.map(|direction| list(&subfolder(root, direction)).unwrap_or_default());
     let present = listed.iter().flatten().map(|path| file_name(path));
@@ -152,13 +162,21 @@ fn list(folder: &Path) -> std::io::Result<Vec<PathBuf>> {
 }
 
 fn read_log(path: &Path) -> anyhow::Result<Entry> {
-    let (direction, setting) = Setting::from_log_name(&file_name(path))
-        .context("a log's name looks like read_block_overlap_t1_p2_d4_bs128K.txt")?;
+    let name = file_name(path);
+    let (direction, setting) = Setting::from_log_name(&name).context(
+        "a log's name looks like read_block_overlap_ftd1_d4_bs128K_p2.txt or \
+         read_block_overlap_t1_p2_d4_bs128K.txt",
+    )?;
     ensure!(path.is_file(), "it is not a regular file");
-    parse(direction, setting, &read_text(path, MAX_LOG_BYTES)?)
+    parse(direction, setting, Dialect::of_log(&name), &read_text(path, MAX_LOG_BYTES)?)
 }
 
-fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<Entry> {
+fn parse(
+    direction: Direction,
+    setting: Setting,
+    dialect: Dialect,
+    text: &str,
+) -> anyhow::Result<Entry> {
     let fields: Vec<_> = text.split(['\n', '\r']).filter_map(|line| line.split_once('=')).collect();
     let values = |label: &str| -> Vec<&str> {
         let words = |text: &'_ str| text.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -178,6 +196,7 @@ fn parse(direction: Direction, setting: Setting, text: &str) -> anyhow::Result<E
     Ok(Entry {
         direction,
         setting,
+        dialect,
         gib_per_s: quantity(&speed, "GB/sec")?,
         repeats: repeats.collect::<Result<_, _>>()?,
         median_us: micros("Median Request Latency"),
@@ -210,7 +229,7 @@ mod tests {
         E2E Read Speed = 1.5 GB/sec\nE2E Read Speed = 9 GB/sec\nRepeat Speed = 1.25 GiB/s\n";
 
     fn parsed(text: &str) -> anyhow::Result<Entry> {
-        parse(Direction::Read, Setting::default(), text)
+        parse(Direction::Read, Setting::default(), Dialect::AioBench, text)
     }
 
     #[test]

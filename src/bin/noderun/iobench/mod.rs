@@ -14,6 +14,7 @@ use anyhow::{Context, ensure};
 use nix::unistd::{AccessFlags, access};
 use noderun::Node;
 use noderun::iobench::Plan;
+use noderun_actors::iobench::Dialect;
 use noderun_actors::units::show_size;
 
 pub use args::Args;
@@ -24,7 +25,7 @@ use results::HostResults;
 
 /// Refuses bad input on the launcher, before any rank starts.
 pub fn check(args: &Args) -> anyhow::Result<()> {
-    let Some(plan) = args.plan()? else {
+    let Some((plan, _)) = args.plan()? else {
         return read_archive(args).map(drop);
     };
     noderun_actors::iobench::inspect(&plan)?;
@@ -36,7 +37,7 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     let plan = args.plan()?;
     let node = Node::from_env()?;
     match (plan, node.world().rank()) {
-        (Some(plan), 0) => sweep(&node, &plan, args)?,
+        (Some((plan, dialect)), 0) => sweep(&node, &plan, dialect, args)?,
         (Some(_), _) => live::stand_by(&node.world())?,
         (None, 0) => summarise(args)?,
         (None, _) => {}
@@ -44,13 +45,24 @@ pub fn run(args: &Args) -> anyhow::Result<()> {
     Ok(node.finish()?)
 }
 
-fn sweep(node: &Node, plan: &Plan, args: &Args) -> anyhow::Result<()> {
-    let hosts = live::lead(node, plan, args)?;
+fn sweep(node: &Node, plan: &Plan, dialect: Dialect, args: &Args) -> anyhow::Result<()> {
+    if args.gpu {
+        output::warn("--gpu changes nothing: the speeds leave out the copy to or from a GPU");
+    }
+    let hosts = live::lead(node, plan, dialect, args)?;
     let loops = if plan.loops > 1 { format!(", {} times", plan.loops) } else { String::new() };
-    let dir = std::path::absolute(&plan.dir)?;
-    let subject =
-        format!("{}: each worker moves {} in a run{loops}", dir.display(), show_size(plan.io_size));
-    present(hosts, &subject, args)
+    let mut dirs = Vec::new();
+    for dir in [&plan.dir].into_iter().chain(&plan.more_dirs) {
+        dirs.push(std::path::absolute(dir)?.display().to_string());
+    }
+    let (dirs, size) = (dirs.join(", "), show_size(plan.io_size));
+    present(hosts, &format!("{dirs}: each worker moves {size} in a run{loops}"), args)?;
+    if dialect == Dialect::AioBench && args.dialect.is_none() {
+        output::note(
+            "For logs that today's DeepSpeed can read, sweep with --dialect ds_nvme_tune.",
+        );
+    }
+    Ok(())
 }
 
 fn summarise(args: &Args) -> anyhow::Result<()> {

@@ -1,17 +1,18 @@
 //! Results as the tables and the report need them, from a live sweep or from old logs.
 
 use noderun::iobench::{Direction, Place, Ranking, Run, Setting, Storage};
-use noderun_actors::iobench::{Speed, rank};
+use noderun_actors::iobench::{Dialect, Speed, rank};
 use serde::Serialize;
 
 /// A host is slow below this share of the others' median speed, unless its noise explains that.
 const SLOW_SHARE: f64 = 0.8;
 
-/// One run. DeepSpeed's logs give only the first three fields.
+/// One run. DeepSpeed's logs give only the first four fields.
 #[derive(Debug)]
 pub struct Entry {
     pub direction: Direction,
     pub setting: Setting,
+    pub dialect: Dialect,
     pub gib_per_s: f64,
     pub repeats: Vec<f64>,
     pub median_us: Option<f64>,
@@ -25,10 +26,11 @@ pub struct Entry {
 }
 
 impl Entry {
-    pub fn new(run: &Run, storage: &Storage) -> Self {
+    pub fn new(run: &Run, storage: &Storage, dialect: Dialect) -> Self {
         Self {
             direction: run.direction,
             setting: run.setting.clone(),
+            dialect,
             gib_per_s: run.gib_per_s(),
             repeats: run.repeats.clone(),
             median_us: Some(run.median_latency.as_nanos() as f64 / 1e3),
@@ -39,6 +41,11 @@ impl Entry {
             direct: Some(storage.cached.is_none()),
             cached: storage.cached.clone(),
         }
+    }
+
+    fn speed(&self) -> Speed<'_> {
+        let Self { direction, ref setting, gib_per_s, ref repeats, .. } = *self;
+        Speed { direction, setting, gib_per_s, repeats }
     }
 
     /// Its row of JSON Lines, and of the CSV file.
@@ -64,7 +71,7 @@ impl Entry {
         Row {
             host: host.to_owned(),
             op: self.direction,
-            log: setting.log_name(self.direction),
+            log: self.dialect.log_name(self.direction, setting),
             gib_per_s: self.gib_per_s,
             engine: self.engine.clone(),
             direct: self.direct,
@@ -91,17 +98,20 @@ pub struct HostResults {
 
 impl HostResults {
     pub fn new(name: String, entries: Vec<Entry>) -> Self {
-        let ranking = rank(entries.iter().map(|entry| Speed {
-            direction: entry.direction,
-            setting: &entry.setting,
-            gib_per_s: entry.gib_per_s,
-            repeats: &entry.repeats,
-        }));
+        let ranking = rank(entries.iter().map(Entry::speed));
         Self { name, entries, ranking, slow: None }
     }
 
     pub fn best(&self) -> Option<&Place> {
         self.ranking.places.first()
+    }
+
+    /// The setting that `ds_nvme_tune` would choose from these logs, if repeats have beaten it.
+    pub fn overturned(&self) -> Option<Setting> {
+        let entries = self.entries.iter().filter(|entry| entry.dialect == Dialect::NvmeTune);
+        let first_runs = rank(entries.map(|entry| Speed { repeats: &[], ..entry.speed() }));
+        let winner = first_runs.places.into_iter().next()?.setting;
+        (winner.key() != self.best()?.setting.key()).then_some(winner)
     }
 
     pub fn best_speed(&self, direction: Direction) -> Option<f64> {
@@ -127,13 +137,15 @@ impl HostResults {
         self.entries.iter().find_map(|entry| entry.cached.as_deref())
     }
 
-    /// The best setting as the `aio` object of a DeepSpeed configuration.
+    /// The best setting as the `aio` object of a DeepSpeed configuration. DeepSpeed has renamed
+    /// `thread_count`, and each version ignores the name that it does not know.
     pub fn aio(&self) -> Option<serde_json::Value> {
         let setting = &self.best()?.setting;
         Some(serde_json::json!({
             "single_submit": setting.single_submit,
             "overlap_events": setting.overlap_events,
             "thread_count": setting.io_parallel,
+            "intra_op_parallelism": setting.io_parallel,
             "queue_depth": setting.queue_depth,
             "block_size": setting.block_size.bytes(),
         }))

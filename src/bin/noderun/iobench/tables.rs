@@ -111,7 +111,10 @@ pub fn cautions(host: &HostResults) -> Vec<String> {
     let slow = host.slow.as_ref().map(|lag| format!("{} is slow: it {lag}.", host.name));
     let unranked = "No setting was measured in both directions, so none is recommended.";
     let unranked = host.best().is_none().then(|| unranked.to_owned());
-    [cached, fallback, slow, unranked].into_iter().flatten().collect()
+    let overturned = host.overturned().map(|setting| {
+        format!("DeepSpeed's summary reads no repeats, and would choose {setting}.")
+    });
+    [cached, fallback, slow, unranked, overturned].into_iter().flatten().collect()
 }
 
 /// How sure the first place is.

@@ -1,8 +1,9 @@
 //! The results on stdout, for people and for DeepSpeed's users' scripts.
 
-use noderun::iobench::{Direction, Setting};
+use noderun::iobench::Setting;
+use noderun_actors::iobench::Dialect;
 
-use super::results::HostResults;
+use super::results::{Entry, HostResults};
 use super::tables;
 use crate::output::{print, printable};
 
@@ -43,20 +44,29 @@ pub fn print_metric(hosts: &[HostResults]) -> anyhow::Result<()> {
         if hosts.len() > 1 {
             print(format_args!("Host {}", printable(&host.name)))?;
         }
-        for entry in &host.entries {
-            let setting = tuple(entry.direction, &entry.setting);
-            print(format_args!("{setting} = {:?}", entry.gib_per_s))?;
+        let mut entries: Vec<_> = host.entries.iter().collect();
+        if entries.iter().all(|entry| entry.dialect == Dialect::NvmeTune) {
+            // In the order of that dialect's tuples.
+            entries.sort_by_key(|Entry { setting, .. }| {
+                let Setting { single_submit, overlap_events, threads, queue_depth, .. } = *setting;
+                (single_submit, !overlap_events, threads, queue_depth, setting.block_size.bytes())
+            });
+        }
+        for entry in entries {
+            print(format_args!("{} = {:?}", tuple(entry), entry.gib_per_s))?;
         }
     }
     Ok(())
 }
 
-fn tuple(direction: Direction, setting: &Setting) -> String {
+fn tuple(Entry { direction, setting, dialect, .. }: &Entry) -> String {
     let Setting { threads, io_parallel, queue_depth, .. } = setting;
     let submit = if setting.single_submit { "single" } else { "block" };
     let overlap = if setting.overlap_events { "overlap" } else { "sequential" };
     let block_bytes = setting.block_size.bytes();
-    format!(
-        "('{direction}', '{submit}', '{overlap}', {threads}, {io_parallel}, {queue_depth}, {block_bytes})"
-    )
+    let sizes = match dialect {
+        Dialect::AioBench => format!("{threads}, {io_parallel}, {queue_depth}, {block_bytes}"),
+        Dialect::NvmeTune => format!("'ftd{threads}', {queue_depth}, {block_bytes}, {io_parallel}"),
+    };
+    format!("('{direction}', '{submit}', '{overlap}', {sizes})")
 }
