@@ -93,7 +93,8 @@ enum Open {
 }
 
 impl Tracked {
-    fn open(&self, name: &str) -> Option<Open> {
+    fn open(&self, site: &Metadata<'_>) -> Option<Open> {
+        let name = (site.target() != super::ROUNDS_TARGET).then_some(site.name())?;
         let field = |name: &str| self.fields.0.get(name);
         let step = field(name).and_then(Value::as_u64).filter(|_| matches!(name, "step" | "round"));
         match (step, field("phase").and_then(Value::as_str)) {
@@ -121,7 +122,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Spans {
 
     fn on_enter(&self, id: &Id, context: Context<'_, S>) {
         with_tracked(id, &context, |tracked, site| {
-            tracked.entries.push((thread::current().id(), tracked.open(site.name())));
+            tracked.entries.push((thread::current().id(), tracked.open(site)));
         });
     }
 

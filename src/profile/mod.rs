@@ -52,3 +52,9 @@ pub use self::gathered::{Profile, Stage};
 pub use self::layer::layer;
 pub use self::profiler::{Phase, Profiler, Step};
 pub(crate) use self::recording::Recording;
+
+/// The target of the spans that federated rounds emit. Rounds mark the profile themselves, so the
+/// [`layer`] passes over these.
+pub(crate) const ROUNDS_TARGET: &str = "noderun::federated";
+/// The name of the span in which a federated client trains, and of its field with the id.
+const CLIENT_SPAN: &str = "client";

@@ -4,10 +4,12 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use noderun_actors::profiling::{OpenPhase, OpenStep, ProfilingHandle, Recorder, Settings};
+use noderun_actors::profiling::{
+    OpenPhase, OpenSpan, OpenStep, ProfilingHandle, Recorder, Settings, clip,
+};
 use noderun_actors::units::MAX_DURATION;
 
-use super::{Memory, Profile, layer};
+use super::{CLIENT_SPAN, Memory, Profile, ROUNDS_TARGET, layer};
 use crate::{Error, Result};
 
 /// Marks a rank's steps and phases. While nothing is recorded, a mark costs one atomic load.
@@ -32,6 +34,13 @@ pub struct Phase<'a> {
     memory: Option<Memory>,
 }
 
+/// The training of a federated client, which ends when this is dropped.
+pub(crate) struct Client<'a> {
+    recorder: &'a Recorder,
+    /// With the span's fields.
+    open: Option<(OpenSpan, String)>,
+}
+
 impl Profiler {
     /// Starts to keep totals for [`gather`](Self::gather), with no timeline and no file. Call it on
     /// every rank. It changes nothing where the job is being profiled already.
@@ -53,6 +62,12 @@ impl Profiler {
     pub fn phase(&self, name: &str) -> Phase<'_> {
         let recorder = self.profiling.recorder();
         Phase { recorder, open: recorder.begin_phase(name), memory: None }
+    }
+
+    pub(crate) fn client(&self, id: &str) -> Client<'_> {
+        let recorder = self.profiling.recorder();
+        let with_fields = |open| (open, serde_json::json!({ CLIENT_SPAN: clip(id) }).to_string());
+        Client { recorder, open: recorder.begin_span().map(with_fields) }
     }
 
     /// States this rank's pipeline stage. The default follows `NODERUN_PROFILE_STAGES`, or is 0.
@@ -94,6 +109,14 @@ impl Drop for Phase<'_> {
     fn drop(&mut self) {
         if let Some(open) = self.open.take() {
             self.recorder.end_phase(open, self.memory);
+        }
+    }
+}
+
+impl Drop for Client<'_> {
+    fn drop(&mut self) {
+        if let Some((open, fields)) = self.open.take() {
+            self.recorder.end_span(open, CLIENT_SPAN, ROUNDS_TARGET, &fields);
         }
     }
 }

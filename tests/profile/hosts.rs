@@ -143,6 +143,30 @@ fn a_stepped_clock_and_a_killed_rank_still_give_one_trace() {
 
 #[test]
 #[ignore = "needs root for namespaces"]
+fn a_throttled_link_is_communication_and_no_rank_is_blamed() {
+    let hosts = Hosts::up(3);
+    hosts[1].sh("tc qdisc replace dev eth0 root tbf rate 4mbit burst 8k latency 1s");
+    let launcher = |index| {
+        trainer::launch(hosts.launcher(index, OPTIONS))
+            .env("VALUES", "60000")
+            .env("STEPS", "8")
+            .spawn()
+    };
+    let summary = summary(&finish((0..3).map(launcher).collect(), 0));
+    let job = &summary["job"];
+    println!("{}", job["verdict"]);
+    assert!(job["straggler"].is_null() && job["network"].is_object(), "{job}");
+    for rank in summary["ranks"].as_array().unwrap() {
+        println!(
+            "{} µs of communication, {} µs of waiting",
+            rank["communication_us"], rank["waiting_us"]
+        );
+        assert!(rank["communication_us"].as_f64() > rank["waiting_us"].as_f64(), "{rank}");
+    }
+}
+
+#[test]
+#[ignore = "needs root for namespaces"]
 fn a_host_that_falls_silent_is_named_and_keeps_its_own_traces() {
     let hosts = Hosts::up(3);
     let launcher = |index| {

@@ -1,11 +1,14 @@
 //! Profiles: of traces at hand, of a program that embeds noderun, and of whole jobs.
 
 mod at_hand;
+mod culprits;
 mod formats;
 mod hosts;
 mod jobs;
 mod library;
+mod other_programs;
 mod real_traces;
+mod rounds;
 #[path = "../support/mod.rs"]
 mod support;
 mod synthetic;

@@ -42,6 +42,7 @@ pub fn slowdown() -> f64 {
 ///
 /// - `STEPS`: their number.
 /// - `SLOW_RANK`: takes [`slowdown`] times as long, all of the excess in `backward`.
+/// - `VALUES`: how many are summed in each step.
 /// - `INTERLUDE`: a shell script that rank 0 runs within step 3.
 /// - `AWAIT_TRACES`: nobody ends step [`HALFWAY`] until all earlier steps are in every trace file.
 /// - `KILLED_RANK`: dies after that step.
@@ -67,9 +68,9 @@ fn trains() -> noderun::Result<()> {
         if step == HALFWAY && std::env::var_os("AWAIT_TRACES").is_some() {
             await_own_trace(step - 1);
         }
-        let mut gradients = [1.0f32; 1000];
+        let mut gradients = vec![1.0f32; option("VALUES").unwrap_or(1000)];
         data.all_reduce(&mut gradients, Op::Sum)?;
-        assert_eq!(gradients, [world.size() as f32; 1000]);
+        assert!(gradients.iter().all(|&sum| sum == world.size() as f32));
         world.barrier()?;
         eprintln!("step {step} done");
         if step == HALFWAY && is_me("KILLED_RANK") {

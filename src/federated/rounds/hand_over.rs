@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::TARGET;
 use super::config::Position;
+use super::marks::phase;
 use super::runner::Runner;
 use crate::federated::agreement::fail_together;
 use crate::federated::layout::LayoutDigest;
@@ -37,7 +37,7 @@ impl<M: Model + ?Sized> Runner<'_, '_, M> {
     /// Checks that the ranks of `group` are in the same run, and brings all to its latest state.
     /// If this is interrupted, each rank has either its old state or the new one.
     pub fn hand_over(&mut self, group: &Group) -> Result<Position> {
-        let _span = tracing::info_span!(target: TARGET, "hand_over", phase = "hand_over").entered();
+        let _phase = phase!(self, "hand_over");
         let own = Progress { is_running: self.is_running, rounds: self.state.rounds().len() };
         let state = RankState {
             settings: self.config.shared_settings(),

@@ -2,6 +2,7 @@
 
 mod config;
 mod hand_over;
+mod marks;
 mod round;
 mod runner;
 
@@ -13,9 +14,6 @@ use super::{
     BoxError, Clients, Grouping, Metrics, Model, Round, Speeds, State, Strategy, Tensors, Wire,
 };
 use crate::{Node, Result};
-
-/// The target of the spans that rounds emit.
-const TARGET: &str = "noderun::federated";
 
 /// One client's work in one round.
 #[derive(Clone, Copy, Debug)]
@@ -311,7 +309,7 @@ impl<'a, M: Model + ?Sized> Rounds<'a, M> {
         model: &mut M,
         mut train: impl FnMut(&mut M, &Task<'_>) -> Result<Metrics, BoxError>,
     ) -> Result<State> {
-        Runner::new(self, node, model, &mut train).run()
+        Runner::new(self, node, &node.profiler(), model, &mut train).run()
     }
 }
 

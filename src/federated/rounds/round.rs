@@ -6,8 +6,9 @@ use serde::{Deserialize, Serialize};
 use tracing::info_span;
 
 use super::config::Assignment;
+use super::marks::phase;
 use super::runner::{EpochState, Runner};
-use super::{Evaluate, Hooks, Summarise, TARGET, Task};
+use super::{Evaluate, Hooks, Summarise, Task};
 use crate::fault::with_causes;
 use crate::federated::agreement::fail_together;
 use crate::federated::keyed::{Draws, Purpose};
@@ -15,6 +16,7 @@ use crate::federated::update::{Averager, BadNumber, MAX_SAMPLES, Overflow, Parti
 use crate::federated::{
     ClientReport, Fault, Metrics, Model, Outcome, RankReport, Round, Tensors, model,
 };
+use crate::profile::ROUNDS_TARGET;
 use crate::{Group, Result};
 
 /// What a rank tells the others at the end of a round.
@@ -32,7 +34,7 @@ type Parts = Vec<(usize, Metrics)>;
 impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
     pub fn run_round(&mut self, epoch: &mut EpochState<'_>) -> Result<()> {
         let (group, number) = (epoch.group, self.state.rounds().len() + 1);
-        let _span = info_span!(target: TARGET, "round", round = number).entered();
+        let _span = info_span!(target: ROUNDS_TARGET, "round", round = number).entered();
         let Assignment { own, untrained } =
             self.config.assign(number, &self.state.record.times, &epoch.position)?;
 
@@ -84,7 +86,7 @@ impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
         round: usize,
         clients: &[usize],
     ) -> Result<Vec<ClientReport>> {
-        let _span = info_span!(target: TARGET, "train", phase = "train").entered();
+        let _phase = phase!(self, "train");
         let mut reports = Vec::with_capacity(clients.len());
         for &client in clients {
             // Work for a membership that has ended would only be redone.
@@ -104,7 +106,8 @@ impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
     ) -> Result<ClientReport, Fault> {
         let (config, shared, rank) = (&self.config, &self.state.model, self.node.rank());
         let id = config.clients.id(client).into_owned();
-        let _span = info_span!(target: TARGET, "client", client = id.as_str()).entered();
+        let _span = info_span!(target: ROUNDS_TARGET, "client", client = id.as_str()).entered();
+        let _client = self.profiler.client(&id);
         let start = Instant::now();
 
         let seed = Draws::new(config.seed, Purpose::Training, round, client).word();
@@ -155,7 +158,7 @@ impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
         round: usize,
         trained: &[Vec<ClientReport>],
     ) -> Result<(Tensors, Vec<f64>)> {
-        let _span = info_span!(target: TARGET, "average", phase = "average").entered();
+        let _phase = phase!(self, "average");
         let mut memory = self.state.memory.clone();
         if trained.iter().all(Vec::is_empty) {
             return Ok((self.state.model.clone(), memory));
@@ -188,7 +191,7 @@ impl<'a, M: Model + ?Sized> Runner<'a, '_, M> {
         if parts.is_empty() {
             return Some(Parts::new());
         }
-        let _span = info_span!(target: TARGET, "evaluate", phase = "evaluate").entered();
+        let _phase = phase!(self, "evaluate");
         let rank = self.node.rank();
         self.attempt(|this| {
             let evaluate_part = |part| {

@@ -11,16 +11,19 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::config::{Position, RunConfig};
+use super::marks::phase;
 use super::{Hooks, Rounds, Train};
 use crate::federated::agreement::agree;
 use crate::federated::update::Averager;
 use crate::federated::{Fault, Model, State, Tensors, model};
+use crate::profile::Profiler;
 use crate::{Error, Group, Node, Result};
 
 pub(super) struct Runner<'a, 'run, M: ?Sized> {
     pub config: RunConfig<'a>,
     pub hooks: Hooks<'a, M>,
     pub node: &'run Node,
+    pub profiler: &'run Profiler,
     pub model: &'run mut M,
     pub train: &'run mut Train<'run, M>,
     pub state: State,
@@ -59,6 +62,7 @@ impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
     pub fn new(
         Rounds { config, hooks, resumed }: Rounds<'a, M>,
         node: &'run Node,
+        profiler: &'run Profiler,
         model: &'run mut M,
         train: &'run mut Train<'run, M>,
     ) -> Self {
@@ -67,7 +71,19 @@ impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
             Err(fault) => (config.initial_state(Tensors::new()), Some(fault)),
         };
         let (is_running, reported, is_over) = (false, 0, false);
-        Self { config, hooks, node, model, train, state, is_running, reported, fault, is_over }
+        Self {
+            config,
+            hooks,
+            node,
+            profiler,
+            model,
+            train,
+            state,
+            is_running,
+            reported,
+            fault,
+            is_over,
+        }
     }
 
     pub fn run(mut self) -> Result<State> {
@@ -104,12 +120,15 @@ impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
         let clients = self.config.clients_per_round();
         let averager = Averager::new(&self.state.model, strategy.aggregate(), *wire, clients);
         let mut epoch = EpochState { group, position, averager, round_start: Instant::now() };
+        // A step of the profile is a round with its sync and its report.
+        let mut step = None;
         loop {
             let votes = self.sync(group)?;
             self.is_over = votes.iter().any(|vote| vote.wants_to_stop);
             if group.rank() == 0 {
                 self.report_round();
             }
+            drop(step);
             if self.is_over {
                 self.attempt(|this| model::import(this.model, &this.state.model, this.node.rank()));
             }
@@ -124,6 +143,7 @@ impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
                 self.agree(group, ())?;
                 return Ok(Ending::Finished);
             }
+            step = Some(self.profiler.step(self.state.rounds().len() as u64 + 1));
             self.run_round(&mut epoch)?;
         }
     }
@@ -141,6 +161,7 @@ impl<'a, 'run, M: Model + ?Sized> Runner<'a, 'run, M> {
     fn report_round(&mut self) {
         self.attempt(|this| {
             if let Some(round) = this.state.rounds().last().filter(|r| r.number > this.reported) {
+                let _phase = phase!(this, "on_round");
                 (this.hooks.on_round)(round, &this.state).map_err(|error| {
                     let action = format!("report round {}", round.number);
                     Fault::callback(this.node.rank(), action, &error)

@@ -20,19 +20,23 @@ pub struct Activity {
     /// Kernels that compute.
     pub kernels: Union,
     /// Kernels that communicate.
-    pub nccl: Union,
+    pub device_transfers: Union,
+    /// Work on a device that is taken for compute because its kind is not known.
+    pub unknown: Union,
     /// Work on an accelerator whose events have no category.
     pub accelerator: Union,
     /// PyTorch's operators on the CPU.
     pub host_work: Union,
-    /// Communication other than NCCL's, which runs beside the program.
+    /// Communication on the host, which runs beside the program.
     pub transfers: Union,
     /// When the program stood still in one of noderun's calls.
     pub blocked: Union,
     /// When communication is known to have been waiting for a peer.
     pub waiting: Union,
-    /// The calls that end on no rank before they have begun on all.
+    /// The calls that can be found on other ranks too.
     pub calls: Vec<Call>,
+    /// The training of each federated client, with its id.
+    pub clients: Vec<(Span, String)>,
     pub totals: Tables,
     pub peak_bytes: Option<u64>,
 }
@@ -42,6 +46,7 @@ pub struct Tables {
     pub kernels: Named<Total>,
     pub operators: Named<Total>,
     pub calls: Named<Total>,
+    pub unknown: Named<Total>,
     /// Pairs of `B` and `E` events.
     pub pairs: Named<Total>,
 }
@@ -65,8 +70,12 @@ pub struct Call {
     /// A digest that the same call has on every rank, once it is `numbered`.
     pub key: u64,
     pub numbered: bool,
-    /// Whether its trace says how long it waited.
-    pub wait_known: bool,
+    /// A digest that the calls of one group of ranks share.
+    pub group: u64,
+    /// Whether it ends on no rank before it has begun on all.
+    pub synchronizes: bool,
+    /// How long it waited for a peer, if its trace says so or that has been worked out.
+    pub waited_ns: Option<i64>,
     pub span: Span,
 }
 
@@ -128,7 +137,8 @@ impl Activity {
             (&mut self.recorded, other.recorded),
             (&mut self.device, other.device),
             (&mut self.kernels, other.kernels),
-            (&mut self.nccl, other.nccl),
+            (&mut self.device_transfers, other.device_transfers),
+            (&mut self.unknown, other.unknown),
             (&mut self.accelerator, other.accelerator),
             (&mut self.host_work, other.host_work),
             (&mut self.transfers, other.transfers),
@@ -140,6 +150,7 @@ impl Activity {
         self.totals.kernels.add_all(&other.totals.kernels);
         self.totals.operators.add_all(&other.totals.operators);
         self.totals.calls.add_all(&other.totals.calls);
+        self.totals.unknown.add_all(&other.totals.unknown);
         self.totals.pairs.add_all(&other.totals.pairs);
         for (name, theirs) in other.phases.0 {
             self.phases.update(&name, |ours| {
@@ -150,6 +161,7 @@ impl Activity {
         self.steps.extend(other.steps.into_iter().map(|s| Step { span: place_span(s.span), ..s }));
         self.steps.sort_by_key(|step| step.span);
         self.calls.extend(other.calls.into_iter().map(|c| Call { span: place_span(c.span), ..c }));
+        self.clients.extend(other.clients.into_iter().map(|(span, id)| (place_span(span), id)));
         self.peak_bytes = self.peak_bytes.max(other.peak_bytes);
     }
 }

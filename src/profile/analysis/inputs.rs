@@ -13,6 +13,7 @@ use super::scan::Scan;
 use crate::profile::Profile;
 use crate::profile::trace::{self, Contents, Outline};
 
+const XPLANE: &str = ".xplane.pb";
 const MAX_FILES: usize = 100_000;
 const MAX_ORIGINS_BYTES: u64 = 256 << 20;
 
@@ -105,10 +106,18 @@ impl Inputs {
                     return Err(ReadError::NewerFormat { path, version });
                 }
                 Ok((Contents::Other(_), _)) if path.ends_with(REPORT_FILE) => {}
+                Ok((Contents::Other(_), _)) if has_suffix(&path, XPLANE) => {
+                    if !path.with_extension("").with_extension("trace.json.gz").exists() {
+                        inputs.skip(&path, "it is XLA's own format; give its .trace.json.gz");
+                    } else if paths.contains(&path) {
+                        inputs.skip(&path, "give the .trace.json.gz beside it");
+                    }
+                }
                 Ok((Contents::Other(why), _)) => inputs.skip(&path, format!("not a trace: {why}")),
                 Err(error) => inputs.skip(&path, error),
             }
         }
+        inputs.drop_perfetto_copies();
         inputs.records = Profile::load_files(records).ok();
         for path in inputs.records.as_ref().map_or_else(Vec::new, |records| records.stale.clone()) {
             inputs.skip(&path, "it is a record of another run or an earlier gather");
@@ -117,6 +126,15 @@ impl Inputs {
             return Err(ReadError::Empty { paths, warnings: inputs.warnings });
         }
         Ok(inputs)
+    }
+
+    /// Under `create_perfetto_trace`, JAX writes each trace a second time into the same folder.
+    fn drop_perfetto_copies(&mut self) {
+        let is_copy = |trace: &Trace| trace.path.ends_with("perfetto_trace.json.gz");
+        let identity = |trace: &Trace| (trace.path.parent().map(Path::to_owned), trace.scan.extent);
+        let originals: HashSet<_> =
+            self.traces.iter().filter(|t| !is_copy(t)).map(identity).collect();
+        self.traces.retain(|trace| !is_copy(trace) || !originals.contains(&identity(trace)));
     }
 
     fn skip(&mut self, path: &Path, why: impl std::fmt::Display) {
@@ -184,6 +202,10 @@ impl Inputs {
 struct Found {
     path: PathBuf,
     real_path: PathBuf,
+}
+
+fn has_suffix(path: &Path, suffix: &str) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(suffix.as_bytes())
 }
 
 /// What a folder holds, but for hidden names, with shorter names first: `9` comes before `10`.

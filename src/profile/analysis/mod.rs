@@ -11,8 +11,8 @@ mod intervals;
 mod merge;
 mod scan;
 mod sources;
-mod straggler;
 mod times;
+mod verdict;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
@@ -20,18 +20,22 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 pub use self::activity::{Named, Tables, Total};
-use self::collectives::Collectives;
+use self::collectives::{Collectives, Coverage};
 use self::inputs::Inputs;
 pub use self::inputs::ReadError;
 pub use self::intervals::{Intervals, Span};
 use self::sources::{Clock, Source};
-use self::straggler::Comparison;
-pub use self::straggler::{MIN_EXCESS, MIN_STEPS, OUTSIDE_PHASES, PhaseExcess, Straggler};
 pub use self::times::{Device, Times};
+use self::verdict::{Comparison, Verdict};
+pub use self::verdict::{
+    MIN_EXCESS, MIN_STEPS, Network, OUTSIDE_PHASES, PhaseExcess, Scattered, Straggler,
+};
 use super::trace::{MAX_TIME_NS, MIN_TIME_NS};
 use super::{Missing, Profile, show};
 
 const MAX_THREADS: usize = 8;
+/// A warning tells of device time of an unknown kind from this fraction of all.
+const MUCH_UNKNOWN: f64 = 0.25;
 
 /// What the traces and node records of a job show. `noderun profile` prints the same findings.
 ///
@@ -46,7 +50,7 @@ const MAX_THREADS: usize = 8;
 /// ```
 #[non_exhaustive]
 pub struct Analysis {
-    /// The rank that was steadily slower than its peers, if there is one.
+    /// The rank that was steadily slower than its peers or stalled now and then, if there is one.
     pub straggler: Option<Straggler>,
     /// The node records of the latest gather, if any were found.
     pub records: Option<Profile>,
@@ -57,6 +61,10 @@ pub struct Analysis {
     /// Whether the ranks differ in number and agree on the world size, and so can be compared.
     #[doc(hidden)]
     pub one_job: bool,
+    #[doc(hidden)]
+    pub stalls: Option<Scattered>,
+    #[doc(hidden)]
+    pub network: Option<Network>,
 }
 
 /// One rank, or one trace that states none. Times are Unix nanoseconds on rank 0's clock.
@@ -65,6 +73,14 @@ pub struct Rank {
     pub times: Times,
     /// Every step that it shares with a peer.
     pub comparisons: Vec<Comparison>,
+}
+
+impl Rank {
+    /// The summed length of the steps that it shares with a peer.
+    pub fn compared_ns(&self) -> f64 {
+        let spans = self.comparisons.iter().filter_map(|step| self.times.periods.get(&step.step));
+        spans.map(|(start, end)| (end - start) as f64).sum()
+    }
 }
 
 impl Analysis {
@@ -97,14 +113,16 @@ impl Analysis {
                     .into(),
             );
         }
-        let arrivals = collectives.attribute(&mut activities);
+        let arrivals = collectives.attribute(&mut activities, coverage(&sources));
         drop(collectives);
 
         let times = activities.into_iter().zip(arrivals).map(|(of, came)| Times::new(of, came));
         let rank = |(source, times)| Rank { source, times, comparisons: Vec::new() };
         let mut ranks: Vec<_> = sources.into_iter().zip(times).map(rank).collect();
-        let straggler = if one_job { straggler::find(&mut ranks) } else { None };
-        let mut analysis = Self { straggler, records, warnings, ranks, one_job };
+        let Verdict { straggler, stalls, network } =
+            if one_job { verdict::reach(&mut ranks) } else { Verdict::default() };
+        warnings.extend(unknown_device_time(&ranks));
+        let mut analysis = Self { straggler, records, warnings, ranks, one_job, stalls, network };
         // What the profile lacks comes ahead of the other warnings.
         let gaps = [analysis.absent_ranks(), analysis.other_gaps()].concat();
         analysis.warnings.splice(0..0, gaps);
@@ -194,6 +212,38 @@ impl std::fmt::Debug for Analysis {
         let mut fields = formatter.debug_struct("Analysis");
         fields.field("straggler", &self.straggler).finish_non_exhaustive()
     }
+}
+
+fn coverage(sources: &[Source]) -> Coverage {
+    let is_whole = |source: &Source| {
+        !source.files.is_empty() && source.world_size.is_none_or(|size| size == sources.len())
+    };
+    let error_ns = |source: &Source| source.clock.offset_ns()?.1.filter(|_| !source.is_unaligned);
+    let errors: Option<Vec<_>> = sources.iter().map(error_ns).collect();
+    Coverage {
+        has_every_rank: sources.iter().all(is_whole),
+        clock_error_ns: errors.and_then(|errors| Some(errors.into_iter().max()?.saturating_mul(2))),
+    }
+}
+
+/// A warning if much of what the devices did is of a kind that noderun does not know.
+fn unknown_device_time(ranks: &[Rank]) -> Option<String> {
+    let sum =
+        |pick: fn(&Times) -> i64| ranks.iter().map(|rank| pick(&rank.times) as f64).sum::<f64>();
+    let share = sum(|times| times.unknown_ns) / sum(|times| times.device_busy_ns).max(1.0);
+    let mut names = Named::default();
+    for rank in ranks {
+        names.add_all(&rank.times.totals.unknown);
+    }
+    let (longest, _) = names.0.iter().max_by_key(|(_, total)| total.ns)?;
+    (share >= MUCH_UNKNOWN).then(|| {
+        format!(
+            "{} of the devices' work is of an unknown kind, such as `{}`; it counts as compute, \
+             so any communication in it is missed",
+            show::percent(share),
+            &longest[..longest.floor_char_boundary(80)]
+        )
+    })
 }
 
 /// Does `work` for each item on a few threads, and returns the results in order.

@@ -28,6 +28,8 @@ pub struct Source {
     pub events_by_phase: BTreeMap<String, u64>,
     pub dropped_events: u64,
     pub clock: Clock,
+    /// Whether a trace of it counts on a clock that was not measured.
+    pub is_unaligned: bool,
     pub cut_off: bool,
     /// Why its traces are absent or incomplete.
     pub problem: Option<String>,
@@ -149,6 +151,7 @@ pub fn sort_into_ranks(
             (outline.stamp.as_ref().and_then(|stamp| clocks.place_monotonic(&stamp.clock)))
                 .or_else(|| clocks.place(host_clock, base_ns, start_ns));
         if time_map.is_none() && clocks.get(host_clock).is_some() && trace.scan.extent.is_some() {
+            ranks[index].0.is_unaligned = true;
             let path = trace.path.display();
             warnings
                 .push(format!("{path} counts on a clock of its own, so its times are not aligned"));

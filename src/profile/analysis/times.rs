@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use super::activity::{Activity, Step, Tables};
+use super::activity::{Activity, Call, Step, Tables};
 use super::collectives::Arrivals;
 use super::intervals::{Intervals, Span};
 
 /// A run without steps is cut into this many stretches, at the ends of collectives.
 const STRETCHES: usize = 24;
+/// The time between two steps counts into the later one from this fraction of it.
+const MIN_GAP: f64 = 0.01;
 
 pub struct Times {
     pub recorded: Intervals,
@@ -22,7 +24,12 @@ pub struct Times {
     pub waiting: Intervals,
     pub shares: Shares,
     pub device: Option<Device>,
+    /// When its accelerators did anything, and the part of that whose kind is not known.
+    pub device_busy_ns: i64,
+    pub unknown_ns: i64,
     pub phases: BTreeMap<String, PhaseTimes>,
+    /// The training of each federated client, with its id, in order.
+    pub clients: Vec<(Span, String)>,
     pub arrivals: Arrivals,
     pub totals: Tables,
     pub peak_bytes: Option<u64>,
@@ -55,24 +62,30 @@ pub struct PhaseTimes {
 }
 
 impl Times {
-    pub(super) fn new(activity: Activity, mut arrivals: Arrivals) -> Self {
+    pub(super) fn new(mut activity: Activity, mut arrivals: Arrivals) -> Self {
+        for Call { span: (start, end), waited_ns, .. } in activity.calls {
+            activity.waiting.add((start, start + waited_ns.unwrap_or(0).min(end - start)));
+        }
+        activity.clients.sort_unstable();
         let (all, kernels) = (activity.device.finish(), activity.kernels.finish());
-        let (nccl, recorded) = (activity.nccl.finish(), activity.recorded.finish());
+        let (device_transfers, recorded) =
+            (activity.device_transfers.finish(), activity.recorded.finish());
         let device = all.extent().map(|(start, end)| Device {
             span: end - start,
             idle: end - start - all.length(),
             compute: kernels.length(),
             non_compute: all.length() - kernels.length(),
-            communication: nccl.length(),
-            overlap: nccl.intersection(&kernels).length(),
+            communication: device_transfers.length(),
+            overlap: device_transfers.intersection(&kernels).length(),
         });
 
         let in_steps: Intervals = activity.steps.iter().map(|step| step.span).collect();
         let window = if in_steps.is_empty() { &recorded } else { &in_steps };
         let on_device = kernels.union(&activity.accelerator.finish());
+        let device_busy_ns = all.union(&on_device).length();
         let has_device = device.is_some() || !on_device.is_empty();
         let host_work = activity.host_work.finish();
-        let held_up = (nccl.union(&activity.transfers.finish()))
+        let held_up = (device_transfers.union(&activity.transfers.finish()))
             .without(if has_device { &on_device } else { &host_work })
             .union(&activity.blocked.finish().without(&on_device));
         let compute = if has_device { on_device } else { window.without(&held_up) };
@@ -92,7 +105,7 @@ impl Times {
             let cuts: Vec<_> = ends.iter().step_by((ends.len() / STRETCHES).max(1)).collect();
             (1..).zip(cuts.windows(2).map(|pair| (*pair[0], *pair[1]))).collect()
         } else {
-            activity.steps.iter().map(|step| (step.number, step.span)).collect()
+            periods(&activity.steps)
         };
         let phases = activity.phases.0.into_iter();
         Self {
@@ -100,6 +113,9 @@ impl Times {
                 .map(|(name, p)| (name, PhaseTimes { spans: p.spans.finish(), memory: p.memory }))
                 .collect(),
             steps: activity.steps,
+            clients: activity.clients,
+            device_busy_ns,
+            unknown_ns: activity.unknown.finish().length(),
             totals: activity.totals,
             peak_bytes: activity.peak_bytes,
             recorded,
@@ -122,6 +138,20 @@ impl Times {
         let lengths = self.steps.iter().map(|step| step.written.1 as f64);
         (!self.steps.is_empty()).then(|| noderun_actors::statistics::median(lengths))
     }
+}
+
+/// A rank that is slow between two steps, as in loading data, holds the others up just the same.
+fn periods(steps: &[Step]) -> BTreeMap<u64, Span> {
+    let period = |(index, step): (usize, &Step)| {
+        let (start, end) = step.span;
+        let before = index.checked_sub(1).map(|index| &steps[index]).filter(|before| {
+            let gap_ns = (start - before.span.1) as f64;
+            before.number.checked_add(1) == Some(step.number)
+                && gap_ns > MIN_GAP * (end - start) as f64
+        });
+        (step.number, (before.map_or(start, |before| before.span.1), end))
+    };
+    steps.iter().enumerate().map(period).collect()
 }
 
 impl Shares {

@@ -156,6 +156,8 @@ impl<R: Read, V: FnMut(&Event) -> io::Result<()>> Reader<R, V> {
                     self.outline.damaged += u64::from(failures > 0);
                     (self.is_trace, failures) = (true, 0);
                 }
+                // JAX ends its list with an empty object.
+                Some(b'{') if failures == 0 && self.empty_object() => {}
                 Some(_) if !self.is_trace || failures == MAX_FAILURES_IN_A_ROW => return Ok(false),
                 Some(byte) => {
                     self.window.advance(usize::from(byte == b'{'));
@@ -163,6 +165,15 @@ impl<R: Read, V: FnMut(&Event) -> io::Result<()>> Reader<R, V> {
                 }
             }
         }
+    }
+
+    /// Passes over the empty object that starts here, if one does.
+    fn empty_object(&mut self) -> bool {
+        let inside = self.window.rest().get(1..).unwrap_or_default();
+        let Some(after) = inside.trim_ascii_start().strip_prefix('}') else { return false };
+        let length = self.window.rest().len() - after.len();
+        self.window.advance(length);
+        true
     }
 
     /// Reads and visits the event that starts here, if one does.

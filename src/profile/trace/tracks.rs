@@ -66,12 +66,17 @@ impl Tracks {
         self.process_names.get(pid).map_or(pid, String::as_str)
     }
 
+    /// The name that the file gives to a track, or else its `tid`.
+    pub fn thread_name(&self, number: usize) -> &str {
+        self.keys.get(number).map_or("", |key| self.thread_names.get(key).unwrap_or(&key.1).trim())
+    }
+
     /// Process and thread in one, such as `GPU 0: stream 7`.
     pub fn title(&self, number: usize) -> String {
-        let Some(key @ (pid, tid)) = self.keys.get(number) else { return String::new() };
+        let Some((pid, _)) = self.keys.get(number) else { return String::new() };
         let process =
             self.process_labels.get(pid).map_or(self.process_name(number), String::as_str);
-        match (process, self.thread_names.get(key).unwrap_or(tid).trim()) {
+        match (process, self.thread_name(number)) {
             ("", "") => "other".into(),
             ("", only) | (only, "") => only.into(),
             (process, thread) => format!("{process}: {thread}"),

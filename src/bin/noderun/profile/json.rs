@@ -31,6 +31,7 @@ pub fn rank(Rank { source, times, .. }: &Rank) -> Value {
         "dropped_events": source.dropped_events,
         "steps": steps.collect::<Vec<_>>(),
         "device": times.device.map(device),
+        "unknown_device_us": micros(times.unknown_ns),
         "begin_end_spans": pairs,
         "compute_us": micros(times.shares.compute),
         "communication_us": micros(times.shares.communication),
@@ -64,15 +65,24 @@ pub fn job(analysis: &Analysis) -> Value {
             "peers_us": micros(straggler.peers_ns as i64),
             "steps": straggler.steps,
             "slow_steps": straggler.slow_steps,
+            "steady": straggler.is_steady,
+            "cost": straggler.cost,
             "also_slow": straggler.also_slow,
         })
     });
+    let stalls = analysis.stalls.as_ref();
+    let client = straggler.map(|straggler| &straggler.client).or(stalls.map(|s| &s.client));
+    let network = (analysis.network.as_ref())
+        .map(|network| json!({ "share": network.share, "reached_last": network.reached_last }));
     let stages = analysis.records.iter().flat_map(|records| records.fused());
     let stages = stages.map(|s| json!({ "stage": s.stage, "node": s.node, "rank": s.record.rank }));
     json!({
         "straggler": straggler.map(|straggler| straggler.rank),
         "phase": straggler.and_then(|straggler| straggler.phase.as_ref()),
+        "client": client,
         "evidence": evidence,
+        "stalls": stalls.map(|stalls| json!({ "count": stalls.count, "cost": stalls.cost })),
+        "network": network,
         "verdict": summary::verdict(analysis).join(" "),
         "missing_ranks": analysis.missing_ranks(),
         "stages": stages.collect::<Vec<_>>(),

@@ -1,6 +1,8 @@
 //! The answer in words, and the summary for the terminal.
 
-use noderun::internal::analysis::{MIN_EXCESS, MIN_STEPS, OUTSIDE_PHASES, Rank};
+use noderun::internal::analysis::{
+    MIN_EXCESS, MIN_STEPS, Network, OUTSIDE_PHASES, Rank, Scattered,
+};
 use noderun::internal::show::{self, percent, time};
 use noderun::profile::{Analysis, Straggler};
 
@@ -9,12 +11,22 @@ use crate::output::{self, printable};
 
 /// The terminal shows this many rows of a table, and the marked one.
 const MAX_ROWS: usize = 24;
+/// A single stall is pointed out from this fraction of the run.
+const NOTABLE_STALL: f64 = 0.25;
 
 /// The finding in a sentence, and then its evidence.
 pub fn verdict(analysis: &Analysis) -> Vec<String> {
-    if let (Some(straggler), Some(index)) = (&analysis.straggler, analysis.straggler_index()) {
-        return describe_straggler(straggler, &analysis.ranks[index], period(analysis));
-    }
+    let mut sentences = match (&analysis.straggler, analysis.straggler_index()) {
+        (Some(straggler), Some(index)) => {
+            describe_straggler(straggler, &analysis.ranks[index], period(analysis))
+        }
+        _ => explain_absence(analysis),
+    };
+    sentences.extend(analysis.network.iter().flat_map(describe_network));
+    sentences
+}
+
+fn explain_absence(analysis: &Analysis) -> Vec<String> {
     let steps = analysis.ranks.iter().map(|rank| rank.comparisons.len()).max().unwrap_or(0);
     let traced = analysis.ranks.iter().filter(|rank| !rank.source.files.is_empty()).count();
     let compared = show::count(steps as u64, period(analysis));
@@ -28,7 +40,7 @@ pub fn verdict(analysis: &Analysis) -> Vec<String> {
             "No straggler is named: the ranks share {compared}, and a verdict takes {MIN_STEPS}."
         ),
         _ => format!(
-            "No straggler: over {compared}, no rank was steadily {} slower than its peers.",
+            "No straggler: over {compared}, no rank was steadily {} slower than its peers, or kept stalling.",
             percent(MIN_EXCESS)
         ),
     }];
@@ -36,6 +48,41 @@ pub fn verdict(analysis: &Analysis) -> Vec<String> {
     if let Some(rank) = latest.filter(|rank| steps < MIN_STEPS && rank.times.arrivals.last > 0) {
         sentences.push(format!("Most waiting was for {}.", rank.source.title()));
         sentences.extend(lateness(rank));
+    }
+    if let Some(stalls) = analysis.stalls.as_ref().filter(|_| steps >= MIN_STEPS) {
+        sentences.extend(describe_stalls(stalls, analysis));
+    }
+    sentences
+}
+
+fn describe_stalls(stalls: &Scattered, analysis: &Analysis) -> Vec<String> {
+    let Scattered { cost, count, ranks, longest: (index, longest), client } = stalls;
+    let (rank, period) = (&analysis.ranks[*index], period(analysis));
+    let mut sentences = vec![format!(
+        "{} on {} cost {} of the run.",
+        show::count(*count as u64, "stall"),
+        show::count(*ranks as u64, "rank"),
+        percent(*cost)
+    )];
+    if longest.excess_ns() >= NOTABLE_STALL * rank.compared_ns() {
+        let (length, title, step) = (time(longest.excess_ns()), rank.source.title(), longest.step);
+        sentences.push(format!("The longest took {length}, on {title} in {period} {step}."));
+    }
+    sentences
+        .extend(client.iter().map(|id| format!("That time went into training client `{id}`.")));
+    sentences
+}
+
+fn describe_network(Network { share, reached_last }: &Network) -> Vec<String> {
+    let mut sentences = vec![format!(
+        "Communication took up to {} of a rank's time, apart from waiting for its peers.",
+        percent(*share)
+    )];
+    if !reached_last.is_empty() {
+        let ranks = show::ranks_on(reached_last, "");
+        sentences.push(format!(
+            "Data reached {ranks} last: if one link is slow, it leads there from a peer."
+        ));
     }
     sentences
 }
@@ -57,18 +104,24 @@ fn describe_straggler(straggler: &Straggler, rank: &Rank, period: &str) -> Vec<S
         ratio @ ..2.0 => format!("{} more", percent(ratio - 1.0)),
         ratio => format!("{ratio:.1} times as long"),
     };
-    let mut sentences = vec![
-        format!("Straggler: {}{place}.", rank.source.title()),
+    let client =
+        straggler.client.as_ref().map_or(String::new(), |id| format!(", on client `{id}`"));
+    let Straggler { slow_steps, steps, .. } = straggler;
+    let (own, peers) = (time(straggler.own_ns), time(straggler.peers_ns));
+    let evidence = if straggler.is_steady {
         format!(
-            "Its own work took {} per {period} against its peers' {} ({}), and longer in {} \
-             of {} {period}s.",
-            time(straggler.own_ns),
-            time(straggler.peers_ns),
-            excess,
-            straggler.slow_steps,
-            straggler.steps
-        ),
-    ];
+            "Its own work took {own} per {period} against its peers' {peers} ({excess}), and \
+             longer in {slow_steps} of {steps} {period}s."
+        )
+    } else {
+        format!(
+            "It stalled in {slow_steps} of {steps} {period}s, which cost {} of the run. Its own \
+             work then took {own} against its peers' {peers}.",
+            percent(straggler.cost)
+        )
+    };
+    let mut sentences =
+        vec![format!("Straggler: {}{place}{client}.", rank.source.title()), evidence];
     sentences.extend(lateness(rank));
     if !straggler.also_slow.is_empty() {
         sentences.push(format!("Also slow: {}.", show::ranks_on(&straggler.also_slow, "")));

@@ -82,10 +82,12 @@ pub fn ranks(analysis: &Analysis) -> Table {
 /// The straggler against its peers, phase by phase.
 pub fn evidence(straggler: &Straggler) -> Table {
     let name = format!("rank {}", straggler.rank);
+    let heading =
+        if straggler.is_steady { "own time per step in" } else { "own time per stall in" };
     let phases = straggler.phases.iter().filter(|p| p.own_ns.max(p.peers_ns) > 0.0).take(TOP);
     let rows = phases.map(|phase| {
         [
-            ("own time per step in", phase.name.clone()),
+            (heading, phase.name.clone()),
             (&*name, time(phase.own_ns)),
             ("its peers", time(phase.peers_ns)),
             ("excess", show::signed_time((phase.own_ns - phase.peers_ns) as i64)),
@@ -148,8 +150,8 @@ pub fn devices(ranks: &[Rank]) -> Table {
             ("compute", time(device.compute as f64)),
             ("non-compute", time(device.non_compute as f64)),
             ("idle", time(device.idle as f64)),
-            ("NCCL", time(device.communication as f64)),
-            ("NCCL hidden by compute", known(device.overlap_percent(), |p| format!("{p:.1} %"))),
+            ("communication", time(device.communication as f64)),
+            ("hidden by compute", known(device.overlap_percent(), |p| format!("{p:.1} %"))),
         ])
     };
     Table::new(1, ranks.iter().filter_map(row))
@@ -210,7 +212,7 @@ pub fn labels(records: &Profile) -> Table {
             ("calls", sum(|calls| calls.calls as f64).to_string()),
             ("size", show_size(sum(|calls| calls.bytes as f64) as u64)),
             ("total", seconds(sum(|calls| calls.seconds))),
-            ("waiting", seconds(sum(|calls| calls.wait_seconds))),
+            ("no data moved", seconds(sum(|calls| calls.wait_seconds))),
             ("overlapped", seconds(sum(|calls| calls.overlap_seconds))),
         ]
     };
