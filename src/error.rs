@@ -126,6 +126,7 @@ pub(crate) fn from_failure(failure: Failure) -> Error {
         Failure::Timeout { ranks, .. } => Error::Timeout { ranks, message },
         Failure::Shortage { .. }
         | Failure::Interrupted { .. }
+        | Failure::Newcomer { .. }
         | Failure::Raised { .. }
         | Failure::Aborted(_) => Error::Aborted { message },
     }

@@ -12,7 +12,12 @@ pub const MAX_WORLD_SIZE: usize = 4096;
 /// The most summing servers in a job.
 pub const MAX_SERVERS: usize = 256;
 
+/// The longest name of a role. The roster holds one for each host.
+pub const MAX_ROLE_NAME_BYTES: usize = 64;
+
 const JOIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// A host may still be booting, or pulling its image.
+const JOIN_TIMEOUT_ACROSS_HOSTS: Duration = Duration::from_secs(10 * 60);
 const CALL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -25,7 +30,8 @@ pub struct Config {
     pub secret: Secret,
     /// Keeps one user's jobs apart. It may be empty.
     pub job_name: String,
-    /// How many times the whole job has been started again. Attempts never mix.
+    /// How many times this node has joined the job before. Attempts never mix, unless the job has
+    /// a [`HostRange`], whose newcomers cannot know the number.
     pub attempt: u32,
     /// `HOST:PORT` of host 0 or the scheduler, then of other hosts that a late joiner may try.
     /// Empty for a job on one host, which takes a free loopback port. A child is given its
@@ -33,6 +39,8 @@ pub struct Config {
     pub rendezvous: Vec<String>,
     /// A TCP port that the launcher's program will listen on, and the node must leave free.
     pub master_port: Option<u16>,
+    /// What a launcher calls its ranks, as with torchrun's `--role`.
+    pub role_name: Option<String>,
     /// The rest.
     pub settings: Settings,
 }
@@ -47,6 +55,7 @@ impl Config {
             attempt: 0,
             rendezvous: Vec::new(),
             master_port: None,
+            role_name: None,
             settings: Settings::default(),
         }
     }
@@ -59,12 +68,14 @@ pub enum Seat {
     Launcher {
         /// Which host this is, or `None` for any free number.
         node_rank: Option<usize>,
-        /// The hosts that found the job.
+        /// The hosts that found the job; with a [`HostRange`], the most that it takes.
         nnodes: usize,
         /// The ranks of the whole job, if given. Hosts without `slots` share what the others leave.
         world_size: Option<usize>,
         /// The ranks of this host, if given.
         slots: Option<usize>,
+        /// Set if the rendezvous numbers the hosts. `node_rank` is then only a wish.
+        dynamic: Option<Dynamic>,
     },
     /// A rank that meets the others directly.
     Rank {
@@ -89,6 +100,37 @@ pub enum Seat {
     },
 }
 
+impl Seat {
+    /// Set for a launcher of a job whose hosts may come and go.
+    pub fn host_range(self) -> Option<HostRange> {
+        if let Self::Launcher { dynamic, .. } = self { dynamic?.host_range } else { None }
+    }
+}
+
+/// A rendezvous like torchrun's c10d. The launcher on the host that the rendezvous names founds the
+/// job, whatever its node rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Dynamic {
+    /// Whether this is that host, if the address cannot tell.
+    pub is_host: Option<bool>,
+    /// Set by `--nnodes MIN:MAX`.
+    pub host_range: Option<HostRange>,
+}
+
+/// How a job is founded with fewer hosts than it takes. It ends when a host comes or goes, and its
+/// launchers then found it anew.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HostRange {
+    /// The fewest hosts.
+    pub min_nodes: usize,
+    /// How long the fewest wait for more.
+    pub last_call: Duration,
+    /// How many hosts are known to be coming. Once they are there, the last call is cut short.
+    pub expected: Option<usize>,
+    /// How often this launcher has seen the job restarted after a failure.
+    pub restarts: u32,
+}
+
 /// The launch options that every node needs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -102,6 +144,8 @@ pub struct Settings {
     pub port_range: Option<RangeInclusive<u16>>,
     /// For a call or a rendezvous.
     pub timeout: Option<Duration>,
+    /// For a rendezvous alone.
+    pub join_timeout: Option<Duration>,
     /// For silence.
     pub heartbeat_timeout: Option<Duration>,
     /// Makes the job elastic: it goes on with as few ranks as this.
@@ -113,9 +157,14 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// How long hosts wait for each other.
+    /// How long a member waits for a peer that has no reason to be late.
     pub fn join_timeout(&self) -> Duration {
-        self.timeout.unwrap_or(JOIN_TIMEOUT)
+        self.join_timeout.or(self.timeout).unwrap_or(JOIN_TIMEOUT)
+    }
+
+    /// How long hosts wait for each other at the rendezvous.
+    pub fn join_timeout_across_hosts(&self) -> Duration {
+        self.join_timeout.or(self.timeout).unwrap_or(JOIN_TIMEOUT_ACROSS_HOSTS)
     }
 
     /// How long a call waits without any progress.

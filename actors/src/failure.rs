@@ -76,6 +76,12 @@ pub enum Failure {
         /// The signal's number.
         signal: i32,
     },
+    /// A job with a range of hosts makes way for the same job with another host.
+    #[error("a launcher on {host} has come to join")]
+    Newcomer {
+        /// That host.
+        host: String,
+    },
     /// A member met an error of its own in a call, and ended the job so that no peer waits for it.
     #[error("{who} failed: {error}")]
     Raised {

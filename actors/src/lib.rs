@@ -28,7 +28,9 @@ pub mod worker;
 
 pub use noderun_transport::{NodeId, Secret, Transport};
 
-pub use self::config::{Config, MAX_SERVERS, MAX_WORLD_SIZE, Seat, Settings};
+pub use self::config::{
+    Config, Dynamic, HostRange, MAX_ROLE_NAME_BYTES, MAX_SERVERS, MAX_WORLD_SIZE, Seat, Settings,
+};
 pub use self::failure::{Exit, ExitStatus, Failure, Loss};
 pub use self::handle::{NodeHandle, View};
 pub use self::membership::Event;

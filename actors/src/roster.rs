@@ -22,6 +22,10 @@ pub struct Roster {
     pub job: u64,
     /// When that was, by the founder's clock.
     pub founded_unix_s: u64,
+    /// The node that listened at the rendezvous then.
+    pub founder: Option<NodeId>,
+    /// In a job with a [`HostRange`](crate::HostRange): the most restarts that any launcher has seen.
+    pub restarts: u32,
     /// Which of the job's rosters this is.
     pub version: Version,
     /// Counts the sets of ranks and servers that could work together, from 1; it is 0 before the
@@ -37,6 +41,8 @@ pub struct Roster {
     pub min_world_size: Option<usize>,
     /// The ranks of each host that has ever joined, by node rank.
     pub seats: BTreeMap<usize, Range<usize>>,
+    /// The role of each host that has named one, by node rank.
+    pub role_names: BTreeMap<usize, String>,
     /// Scheduler, launchers by node rank, ranks by number, then other servers.
     pub members: Vec<Member>,
     /// Why members of the roster before are missing from this one.

@@ -1,11 +1,13 @@
 //! What to launch, and how.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 use noderun_actors::Settings;
 use noderun_actors::environment::Address;
 use noderun_actors::topology::{Bind, Source};
@@ -29,20 +31,31 @@ pub struct LaunchConfig<'a> {
     pub remote_noderun: Option<&'a str>,
     /// This launcher's part in a job that was started over ssh, as its starter wrote it.
     pub assignment: Option<&'a str>,
+    /// The number of hosts, or the `MAX` of `--nnodes MIN:MAX`.
     pub nnodes: Option<usize>,
+    /// The `MIN`, if it is below the `MAX`.
+    pub min_nodes: Option<usize>,
+    /// How long `min_nodes` hosts wait for more.
+    pub last_call: Duration,
     pub node_rank: Option<usize>,
-    /// The rendezvous numbers the hosts that have no node rank, as torchrun's c10d does.
-    pub numbers_hosts: bool,
+    /// Set if the rendezvous is described in torchrun's words.
+    pub backend: Option<Backend>,
+    /// With c10d: whether the rendezvous is on this host, if its address cannot tell.
+    pub is_host: Option<bool>,
     pub rendezvous: &'a [Address],
     pub master_addr: Option<&'a str>,
     pub master_port: Option<u16>,
     pub standalone: bool,
     pub job_id: Option<&'a str>,
     pub max_restarts: u32,
-    pub grace_period: Duration,
+    pub grace: GracePeriods,
+    pub signals_to_handle: &'a str,
+    pub role: Option<&'a str>,
+    pub virtual_local_rank: bool,
     pub gdb: bool,
     pub run_dir: Option<&'a Path>,
     pub tag_output: bool,
+    pub logs: LogOptions<'a>,
     /// With `--profile`: what reports on the folder in which the job's traces were gathered.
     pub profile: Option<fn(&Path) -> Result<()>>,
 }
@@ -53,13 +66,24 @@ pub enum Workload<'a> {
     Program {
         /// Its name and its arguments.
         words: &'a [OsString],
-        /// The name is that of a Python module.
-        is_module: bool,
-        /// A `.py` file runs by itself, and not through Python.
-        no_python: bool,
+        /// Whether Python runs it.
+        python: Python,
     },
     /// This same program.
     BuiltIn(BuiltInJob<'a>),
+}
+
+/// Whether a program runs through Python.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Python {
+    /// If its name ends in `.py`.
+    ByName,
+    /// As a script, whatever its name.
+    Script,
+    /// As a module.
+    Module,
+    /// It runs by itself.
+    Never,
 }
 
 /// A job whose ranks are this same program, and end with a [`RankError`](crate::RankError).
@@ -90,6 +114,54 @@ pub enum PerNode {
     Auto,
 }
 
+/// torchrun's ways to number the hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backend {
+    /// Each has its node rank, which is 0 by default, and host 0 has the rendezvous.
+    Static,
+    /// The rendezvous numbers them, and may be on any of them.
+    C10d,
+}
+
+/// How long processes get between the signal to stop and SIGKILL.
+#[derive(Clone, Copy, Debug)]
+pub struct GracePeriods {
+    /// After a failure or a lost launcher, and for what a finished job leaves running.
+    pub after_failure: Duration,
+    /// After a signal to a launcher, when ranks may have a checkpoint to write.
+    pub after_signal: Duration,
+}
+
+impl GracePeriods {
+    pub(crate) fn both(period: Duration) -> Self {
+        Self { after_failure: period, after_signal: period }
+    }
+}
+
+/// torchrun's options for the ranks' output. A field is the option of the same name.
+#[allow(missing_docs)]
+#[derive(Clone, Default)]
+pub struct LogOptions<'a> {
+    pub log_dir: Option<&'a Path>,
+    pub redirects: StreamChoice,
+    pub tee: StreamChoice,
+    pub local_ranks_filter: &'a [usize],
+    /// `--duplicate-stdout-filters` and `--duplicate-stderr-filters`.
+    pub duplicate_filters: [&'a [String]; 2],
+}
+
+/// Whether standard output is meant, and whether standard error is.
+pub type Streams = [bool; 2];
+
+/// The streams that `--redirects` or `--tee` names.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StreamChoice {
+    /// For every rank.
+    pub all: Streams,
+    /// For single local ranks.
+    pub by_local_rank: BTreeMap<usize, Streams>,
+}
+
 impl LaunchConfig<'_> {
     pub(crate) fn built_in(&self) -> Option<&BuiltInJob<'_>> {
         if let Workload::BuiltIn(job) = &self.workload { Some(job) } else { None }
@@ -102,6 +174,35 @@ impl LaunchConfig<'_> {
 
     pub(crate) fn is_elastic(&self) -> bool {
         self.settings.min_world_size.is_some()
+    }
+
+    /// Whether the job may go on after it has lost a host.
+    pub(crate) fn outlives_hosts(&self) -> bool {
+        self.is_elastic() || self.min_nodes.is_some()
+    }
+
+    /// Whether `--nnodes` allows this many hosts.
+    pub(crate) fn allows_hosts(&self, count: usize) -> bool {
+        self.nnodes.is_none_or(|most| (self.min_nodes.unwrap_or(most)..=most).contains(&count))
+    }
+
+    /// Whether `--signals-to-handle` names `signal`, which then stops the job.
+    pub(crate) fn stops_on(&self, signal: Signal) -> bool {
+        self.signals_to_handle.split(',').any(|name| name.trim() == signal.as_str())
+    }
+
+    /// Refuses the options that cannot go with `--nnodes MIN:MAX`.
+    pub(crate) fn check_host_range(&self) -> Result<()> {
+        for (is_given, name, instead) in [
+            (self.world_size.is_some(), "--world-size", "give --nproc-per-node"),
+            (self.is_elastic(), "--min-world-size", "give one of the two"),
+            (self.settings.scheduler, "--scheduler", "give --min-world-size"),
+            (self.settings.servers > 0, "--servers", "give --min-world-size"),
+        ] {
+            let clashes = is_given && self.min_nodes.is_some();
+            ensure!(!clashes, "--nnodes MIN:MAX cannot go with {name}; {instead}");
+        }
+        Ok(())
     }
 
     /// The variables that `--export` names, with their values.

@@ -31,9 +31,13 @@ fn launcher(setup: &Setup) -> Result<Vec<Section>> {
     let node_rank = position.node_rank.map_or("any".into(), |rank| rank.to_string());
     let count =
         position.local_size().map_or("decided at the rendezvous".into(), |count| count.to_string());
+    let hosts = match setup.node.seat.host_range() {
+        Some(range) => format!("{} to {}", range.min_nodes, position.nnodes),
+        None => position.nnodes.to_string(),
+    };
     let mut sections = vec![Section::Text(format!(
-        "Command: {}\nLauncher: node rank {node_rank} of {}\nRanks here: {count}",
-        setup.program, position.nnodes
+        "Command: {}\nLauncher: node rank {node_rank} of {hosts}\nRanks here: {count}",
+        setup.program
     ))];
     if let Some(count) = position.local_size() {
         let (request, first) = setup.plan_request(count);

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -38,13 +38,19 @@ pub struct ErrorFile(File);
 impl ErrorFile {
     /// Makes an empty file, and tells `command` where it is.
     pub fn create(command: &mut Command) -> io::Result<Self> {
-        let file = File::from(memfd_create(c"error file", MFdFlags::MFD_CLOEXEC)?);
-        let launcher = Path::new("/proc/self").canonicalize()?;
-        command.env(VARIABLE, launcher.join(format!("fd/{}", file.as_raw_fd())));
+        let (file, path) = memory_file()?;
+        command.env(VARIABLE, path);
         Ok(Self(file))
     }
 
     pub fn read(self) -> Option<RankError> {
         serde_json::from_reader(io::BufReader::new(self.0)).ok()
     }
+}
+
+/// An empty file in this process's memory, and the path by which its children can open it.
+pub fn memory_file() -> io::Result<(File, PathBuf)> {
+    let file = File::from(memfd_create(c"error file", MFdFlags::MFD_CLOEXEC)?);
+    let path = Path::new("/proc/self").canonicalize()?.join(format!("fd/{}", file.as_raw_fd()));
+    Ok((file, path))
 }

@@ -29,7 +29,10 @@ use anyhow::{Context, Result};
 use noderun_actors::ExitStatus;
 
 use self::children::Side;
-pub use self::config::{BuiltInJob, LaunchConfig, PerNode, Workload};
+pub use self::config::{
+    Backend, BuiltInJob, GracePeriods, LaunchConfig, LogOptions, PerNode, Python, StreamChoice,
+    Streams, Workload,
+};
 pub use self::dry_run::{Section, dry_run};
 pub use self::error_file::RankError;
 pub use self::messages::printable;

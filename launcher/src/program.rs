@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, bail, ensure};
 use nix::unistd::{AccessFlags, access};
 
-use crate::BadUsage;
+use crate::{BadUsage, Python};
 
 /// BytePS's spelling of `--gdb`.
 pub const GDB_SWITCH: &str = "BYTEPS_ENABLE_GDB";
@@ -30,24 +30,23 @@ const GDB_SCRIPT: [&str; 8] = [
 /// A program that exists, and its arguments.
 pub struct Program {
     words: Vec<OsString>,
+    /// It is Python, or was started with `--no-python`, and so may count on torchrun's habits.
+    pub is_torchruns: bool,
 }
 
 impl Program {
     /// This same binary.
     pub fn noderun(args: &[OsString]) -> Result<Self> {
         let path = std::env::current_exe().context("cannot find noderun's own file")?;
-        Ok(Self { words: [&[path.into()], args].concat() })
+        Ok(Self { words: [&[path.into()], args].concat(), is_torchruns: false })
     }
 
     /// The user's program, through Python if it is a `.py` file or a module.
-    pub fn find(
-        words: &[OsString],
-        is_module: bool,
-        no_python: bool,
-        path: &OsStr,
-    ) -> Result<Self> {
+    pub fn find(words: &[OsString], python: Python, path: &OsStr) -> Result<Self> {
         let name = Path::new(&words[0]);
-        let is_script = name.extension().is_some_and(|ending| ending == "py") && !no_python;
+        let is_module = python == Python::Module;
+        let is_script = python == Python::Script
+            || python == Python::ByName && name.extension().is_some_and(|ending| ending == "py");
         if !is_module && !is_script {
             if let Some(interpreter) = interpreter(&executable(name, path)?) {
                 let script = name.display();
@@ -56,7 +55,9 @@ impl Program {
                     "{script} asks for {interpreter:?} in its first line, and there is none"
                 );
             }
-            return Ok(Self { words: words.to_vec() });
+            let is_python = name.file_name().is_some_and(|it| it.as_bytes().starts_with(b"python"));
+            let is_torchruns = is_python || python == Python::Never;
+            return Ok(Self { words: words.to_vec(), is_torchruns });
         }
         ensure!(is_module || name.is_file(), "there is no file {}", name.display());
         let python = match std::env::var_os("PYTHON_EXEC") {
@@ -69,7 +70,8 @@ impl Program {
                 )?,
         };
         let flags = ["-u"].into_iter().chain(is_module.then_some("-m")).map(OsString::from);
-        Ok(Self { words: [python.into()].into_iter().chain(flags).chain(words.to_vec()).collect() })
+        let words = [python.into()].into_iter().chain(flags).chain(words.to_vec()).collect();
+        Ok(Self { words, is_torchruns: true })
     }
 
     /// The same under gdb, which prints a backtrace if it crashes.
@@ -82,12 +84,26 @@ impl Program {
             // gdb cannot load a script, but it follows an exec.
             words.extend(["/bin/sh", "-c", r#"exec "$0" "$@""#]);
         }
-        Ok(Self { words: words.into_iter().map(OsString::from).chain(self.words).collect() })
+        let words = words.into_iter().map(OsString::from).chain(self.words).collect();
+        Ok(Self { words, ..self })
     }
 
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.words[0]);
         command.args(&self.words[1..]);
+        command
+    }
+
+    /// The command of one rank. As in torchrun, `${local_rank}` in an argument stands for its number.
+    pub fn command_for(&self, local_rank: usize) -> Command {
+        let expand = |word: &OsString| match word.to_str() {
+            Some(text) if self.is_torchruns => {
+                text.replace("${local_rank}", &local_rank.to_string()).into()
+            }
+            _ => word.clone(),
+        };
+        let mut command = Command::new(&self.words[0]);
+        command.args(self.words[1..].iter().map(expand));
         command
     }
 }

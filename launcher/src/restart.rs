@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use noderun_actors::{Failure, NodeId, Roster};
 
-/// Whether the job meets again after `cause` has ended the attempt with this number and roster.
+/// Whether the job meets again after `cause` has ended an attempt with this roster.
 ///
 /// Every launcher and server decides this alone, and all must agree. Only ranks are started again,
 /// so a job that has lost a launcher or a server could never be complete.
-pub fn restarts_job(cause: &Failure, roster: &Roster, attempt: u32, max_restarts: u32) -> bool {
+pub fn restarts_job(cause: &Failure, roster: &Roster, restarts: u32, max_restarts: u32) -> bool {
     // A rank may have joined in a roster that has not arrived here.
     let is_rank = |&id: &NodeId| roster.member(id).is_none_or(|member| member.rank().is_some());
     let lost_only_ranks = match cause {
@@ -17,7 +17,21 @@ pub fn restarts_job(cause: &Failure, roster: &Roster, attempt: u32, max_restarts
         Failure::Lost { members, .. } => members.iter().all(is_rank),
         _ => false,
     };
-    lost_only_ranks && roster.min_world_size.is_none() && attempt < max_restarts
+    lost_only_ranks && roster.min_world_size.is_none() && restarts < max_restarts
+}
+
+/// How many hosts are to meet again under `--nnodes MIN:MAX`, if `cause` is one's coming or going.
+pub fn hosts_after_change(cause: &Failure, roster: &Roster) -> Option<usize> {
+    let hosts = roster.launchers().count();
+    match cause {
+        Failure::Newcomer { .. } => Some(hosts + 1),
+        Failure::Interrupted { .. } => Some(hosts.saturating_sub(1)),
+        Failure::Lost { members, .. } => {
+            let left = roster.launchers().filter(|host| !members.contains(&host.id)).count();
+            (left < hosts).then_some(left)
+        }
+        _ => None,
+    }
 }
 
 /// Which of its ranks the launcher of an elastic job starts again.
@@ -103,6 +117,9 @@ mod tests {
         for cause in [lost(0), lost(1), Failure::Interrupted { host: "a".into(), signal: 2 }] {
             assert!(!restarts_job(&cause, &strict, 1, 2), "{cause}");
         }
+        let newcomer = Failure::Newcomer { host: "b".into() };
+        let hosts = [lost(0), newcomer, lost(2), exited].map(|it| hosts_after_change(&it, &strict));
+        assert_eq!(hosts, [Some(0), Some(2), None, None]);
     }
 
     #[test]

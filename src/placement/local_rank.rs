@@ -2,6 +2,7 @@
 
 use noderun_actors::MAX_WORLD_SIZE;
 use noderun_actors::environment::{BadEnvironment, Outer, Variables};
+use noderun_actors::topology::has_own_devices;
 
 /// The variables of the launchers that `srun` and `mpirun` may start in their turn.
 const INNER_LAUNCHERS: [(&str, &str); 3] = [
@@ -39,6 +40,7 @@ impl LocalRank {
             }
         }
         Ok(match Outer::detect(variables)? {
+            Some(outer) if has_own_devices(&outer, 1, variables) => Self { rank: 0, size: None },
             Some(Outer { local_rank: Some(rank), local_size: size, .. }) => Self { rank, size },
             _ => Self { rank: 0, size: None },
         })
@@ -60,6 +62,7 @@ mod tests {
             "SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_LOCALID=1 SLURM_STEP_NODELIST=a";
         assert_eq!(read(srun), Ok((1, Some(2))));
         assert_eq!(read(&format!("{srun} LOCAL_RANK=2 LOCAL_WORLD_SIZE=4")), Ok((2, Some(4))));
+        assert_eq!(read(&format!("{srun} CUDA_VISIBLE_DEVICES=1")), Ok((0, None)));
         assert_eq!(read("PADDLE_LOCAL_RANK=-3"), Ok((0, None)));
         assert_eq!(read(""), Ok((0, None)));
     }

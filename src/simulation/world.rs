@@ -31,7 +31,7 @@ impl Faults {
 
 enum Happening {
     Tick,
-    Message(NodeId, Message),
+    Message(NodeId, Box<Message>),
     Connected(NodeId),
     Gone(NodeId),
 }
@@ -92,6 +92,7 @@ impl World {
             last_report: Default::default(),
             faults,
             settings: Settings {
+                join_timeout: Some(Duration::from_secs(60)),
                 heartbeat_timeout: Some(HEARTBEAT_TIMEOUT),
                 min_world_size,
                 ..Settings::default()
@@ -106,7 +107,13 @@ impl World {
 
     pub fn start_launcher(&mut self, node_rank: usize, hosts: usize, slots: usize) -> NodeId {
         let (node_rank, slots) = (Some(node_rank), Some(slots));
-        self.start(Seat::Launcher { node_rank, nnodes: hosts, world_size: None, slots })
+        self.start(Seat::Launcher {
+            node_rank,
+            nnodes: hosts,
+            world_size: None,
+            slots,
+            dynamic: None,
+        })
     }
 
     /// Starts a launcher or a direct rank.
@@ -162,7 +169,7 @@ impl World {
     fn happen(&mut self, node: NodeId, happening: Happening) {
         match happening {
             Happening::Message(from, message) => {
-                self.at(node).membership.handle_message(from, message)
+                self.at(node).membership.handle_message(from, *message)
             }
             Happening::Gone(peer) => self.at(node).membership.handle_gone(peer),
             Happening::Connected(peer) if self.reaches(node, peer) => {
@@ -275,13 +282,17 @@ impl World {
             return;
         }
         if self.reaches(from, to) {
-            self.after_delay(to, Happening::Message(from, message));
+            self.after_delay(to, Happening::Message(from, Box::new(message)));
         } else if self.dice.below(4) == 0 {
             // QUIC sends it again when the partition heals, long after it was true.
             let hosts = [from, to].map(|node| self.at(node).host);
             let healed =
                 hosts.map(|host| self.at(host).cut_off_until).into_iter().max().unwrap_or_default();
-            self.schedule(healed.saturating_sub(self.now), to, Happening::Message(from, message));
+            self.schedule(
+                healed.saturating_sub(self.now),
+                to,
+                Happening::Message(from, Box::new(message)),
+            );
         }
     }
 

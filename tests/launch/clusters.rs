@@ -84,10 +84,15 @@ fn start_slurm(hosts: &Hosts, folder: &Path) -> (Vec<Running>, PathBuf) {
          ProctrackType=proctrack/linuxproc\nSlurmdParameters=config_overrides\nMpiDefault=none\n\
          StateSaveLocation={at}/state\nSlurmdSpoolDir={at}/spool-%n\n\
          SlurmctldPidFile={at}/controller.pid\nSlurmdPidFile={at}/%n.pid\n\
-         NodeName=host[0-1] CPUs=2 Sockets=1 CoresPerSocket=2\nPartitionName=all Nodes=ALL Default=YES\n"
+         SelectType=select/cons_tres\nGresTypes=gpu\n\
+         NodeName=host[0-1] CPUs=2 Sockets=1 CoresPerSocket=2 Gres=gpu:2\n\
+         PartitionName=all Nodes=ALL Default=YES\n"
     );
     std::fs::write(&settings, text).unwrap();
     std::fs::write(folder.join("cgroup.conf"), "CgroupPlugin=cgroup/v1\n").unwrap();
+    // Any character device will pass for a GPU.
+    let gpus = "Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n";
+    std::fs::write(folder.join("gres.conf"), gpus).unwrap();
     let daemon =
         |name, host| Cmd::new(name).arg("-D").env("SLURM_CONF", &settings).on(host).spawn();
     let controller = daemon("/usr/sbin/slurmctld", &hosts[0]);
@@ -119,4 +124,10 @@ fn under_srun_no_options_are_needed() {
             srun(tasks).env("NODERUN_SECRET", SECRET).arg(NODERUN).args(options).args(print);
         assert_eq!(launch.run().succeeds().sorted_lines(), expected);
     }
+
+    let per_task = srun("-N 2 -n 4 --gpus-per-task=1").env("MASTER_ADDR", "10.77.0.1");
+    let print = ["sh", "-c", "echo $RANK $CUDA_VISIBLE_DEVICES $LOCAL_RANK $MASTER_ADDR"];
+    let outcome = per_task.env("NODERUN_SECRET", SECRET).arg(NODERUN).args(print).run().succeeds();
+    let expected = [0, 1, 2, 3].map(|rank| format!("{rank} {} 0 10.77.0.1", rank % 2));
+    assert_eq!(outcome.sorted_lines(), expected);
 }

@@ -1,12 +1,7 @@
-//! Command lines and variables that were written for torchrun and BytePS.
+//! Command lines and variables that were written for torchrun, Kubeflow, Slurm and BytePS.
 
 use crate::support::{Cmd, Hosts, SECRET, free_port, noderun, outside_file, peer};
-use crate::{script, shell};
-
-fn with(command: Cmd, variables: &str) -> Cmd {
-    let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
-    pairs.fold(command, |command, (name, value)| command.env(name, value))
-}
+use crate::{script, shell, with};
 
 #[test]
 fn python_runs_a_script_or_a_module() {
@@ -40,6 +35,122 @@ fn hosts_meet_by_either_of_torchruns_methods() {
         let mut lines: Vec<_> = output.lines().collect();
         lines.sort_unstable();
         assert_eq!(lines, [0, 1, 2, 3].map(|rank| format!("{rank} {port}")));
+    }
+}
+
+/// What two launchers print, each with its own options and variables.
+fn pair(launcher: impl Fn(usize) -> (String, String), script: &str) -> [String; 2] {
+    let launchers = [0, 1].map(launcher).map(|(options, variables)| {
+        with(shell(&options, script), &variables).env("NODERUN_SECRET", SECRET).spawn()
+    });
+    launchers.map(|launcher| launcher.wait().succeeds().sorted_lines().join(" "))
+}
+
+#[test]
+fn with_c10d_node_ranks_are_honoured_unless_they_clash() {
+    let c10d = |node_ranks: [usize; 2]| {
+        let meeting = format!("--rdzv_backend c10d --rdzv_endpoint 127.0.0.1:{}", free_port());
+        let options =
+            |host: usize| format!("--nnodes 2 --node_rank {} {meeting}", node_ranks[host]);
+        pair(|host| (options(host), String::new()), "echo $RANK")
+    };
+    assert_eq!(c10d([1, 0]), ["1", "0"]);
+    assert!(matches!(&c10d([0, 0]).concat()[..], "01" | "10"));
+}
+
+#[test]
+fn kubeflows_variables_describe_the_whole_job() {
+    // Trainer, PyTorchJob, and an older PyTorchJob. `WORLD_SIZE` is pods times processes.
+    for meeting in [
+        "PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT={port}",
+        "PET_MASTER_ADDR=127.0.0.1 PET_MASTER_PORT={port} RANK={pod} WORLD_SIZE=4",
+        "MASTER_ADDR=127.0.0.1 MASTER_PORT={port} RANK={pod} WORLD_SIZE=4",
+    ] {
+        let all = format!("PET_NNODES=2 PET_NPROC_PER_NODE=2 PET_NODE_RANK={{pod}} {meeting}");
+        let all = all.replace("{port}", &free_port().to_string());
+        let pod = |pod: usize| (String::new(), all.replace("{pod}", &pod.to_string()));
+        assert_eq!(pair(pod, "echo $RANK/$WORLD_SIZE"), ["0/4 1/4", "2/4 3/4"], "{meeting}");
+    }
+}
+
+#[test]
+fn a_pet_variable_yields_to_options_and_is_not_for_workers() {
+    let run = |options, variables| with(shell(options, "echo $WORLD_SIZE"), variables).run();
+    for (options, variables, expected) in [
+        ("", "PET_NPROC_PER_NODE=2", "2\n2\n"),
+        ("--nproc 1", "PET_NPROC_PER_NODE=2", "1\n"),
+        ("-n 1", "PET_NPROC_PER_NODE=2", "1\n"),
+        ("--standalone", "PET_NNODES=4 PET_NODE_RANK=3", "1\n"),
+        ("", "PET_NPROC_PER_NODE=2 TORCHELASTIC_RESTART_COUNT=0", "1\n"),
+    ] {
+        assert_eq!(run(options, variables).succeeds().stdout, expected, "{options} {variables}");
+    }
+    run("", "PET_NNODES=many").exits(2).stderr_has("PET_NNODES: invalid value 'many'");
+    run("", "PET_STANDALONE=maybe").exits(2).stderr_has("PET_STANDALONE");
+    let built_in = with(noderun("topology --json"), "PET_NPROC_PER_NODE=2").run().succeeds();
+    assert_eq!(built_in.json()[0]["ranks"].as_array().unwrap().len(), 2);
+}
+
+#[test]
+fn an_option_that_means_nothing_here_gets_a_remark() {
+    let options = "--monitor-interval 5 --start-method fork --rdzv-conf read_timeout=9,timeout=9";
+    let outcome = shell(options, "true").run().succeeds();
+    assert_eq!(outcome.stderr.matches("has no effect here").count(), 3, "{outcome}");
+    outcome
+        .stderr_has("--monitor-interval")
+        .stderr_has("--start-method")
+        .stderr_has("read_timeout");
+}
+
+#[test]
+fn logs_have_torchruns_names_and_prefixes() {
+    let options =
+        "-n 3 --rdzv-id job --role w --log-dir logs -r 2 --tee 1 --local-ranks-filter 0,1";
+    let script = "printf 'out %s' $RANK; echo error >&2; echo {} >$TORCHELASTIC_ERROR_FILE";
+    let outcome = shell(options, script).run().succeeds();
+    assert_eq!(outcome.sorted_lines(), ["[w0]:out 0", "[w1]:out 1"]);
+    assert!(!outcome.stderr.contains("error"), "{outcome}");
+    let run = outcome.dir().join("logs").read_dir().unwrap().next().unwrap().unwrap();
+    assert!(run.file_name().to_string_lossy().starts_with("job_"));
+    let read = |name| std::fs::read_to_string(run.path().join("attempt_0/2").join(name)).unwrap();
+    assert_eq!(["stdout.log", "stderr.log", "error.json"].map(read), ["out 2", "error\n", "{}\n"]);
+}
+
+#[test]
+fn a_failure_shows_through_a_redirect_and_reaches_the_launchers_error_file() {
+    let script = "echo cause >&2; echo recorded >$TORCHELASTIC_ERROR_FILE; exit 3";
+    for options in ["", "-r 3 --log-dir logs"] {
+        let outcome = shell(options, script).env("TORCHELASTIC_ERROR_FILE", "own.json").run();
+        let outcome = outcome.exits(3).stderr_has("    cause");
+        assert_eq!(std::fs::read_to_string(outcome.dir().join("own.json")).unwrap(), "recorded\n");
+    }
+}
+
+#[test]
+fn the_shell_of_sbatch_or_salloc_starts_a_job_of_its_own() {
+    for step in [-5, -6] {
+        let batch = format!("SLURM_JOB_ID=7 SLURM_STEP_ID={step} SLURM_NTASKS=4 SLURM_PROCID=0");
+        assert_eq!(with(shell("", "echo $WORLD_SIZE"), &batch).run().succeeds().stdout, "1\n");
+    }
+}
+
+#[test]
+fn a_slurm_task_keeps_its_master_address_and_can_open_the_device_at_its_local_rank() {
+    let print = "echo $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR";
+    for (devices, expected) in [
+        (["0", "1"], ["0/1 127.0.0.9", "0/1 127.0.0.9"]),
+        (["0,1", "0,1"], ["0/2 127.0.0.9", "1/2 127.0.0.9"]),
+    ] {
+        let step = format!(
+            "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_NTASKS=2 SLURM_STEP_NODELIST=here \
+             MASTER_ADDR=127.0.0.9 MASTER_PORT={}",
+            free_port()
+        );
+        let task = |task: usize| {
+            let own = format!("SLURM_PROCID={task} SLURM_LOCALID={task}");
+            (String::new(), format!("{step} {own} CUDA_VISIBLE_DEVICES={}", devices[task]))
+        };
+        assert_eq!(pair(task, print), expected);
     }
 }
 
@@ -84,4 +195,20 @@ fn a_pytorch_program_runs_unchanged_on_one_host_and_on_two() {
     let over_ssh = noderun("--hosts host0,host1 --remote-shell")
         .arg(crate::remote_shell(folder.path(), &hosts));
     assert_eq!(gloo(over_ssh.on(&hosts[0])).run().succeeds().json()[0]["bytes"], 8);
+}
+
+#[test]
+#[ignore = "needs PyTorch and util-linux's script"]
+fn a_distributed_breakpoint_gives_a_prompt_in_rank_1() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = "import torch.distributed as dist\n\
+                   dist.init_process_group('gloo')\n\
+                   dist.breakpoint(rank=1)\n";
+    std::fs::write(folder.path().join("debug.py"), program).unwrap();
+    let line = format!("'{}' --nproc-per-node 2 debug.py", crate::support::NODERUN);
+    let terminal = Cmd::new("script").args(["-qec", &line, "/dev/null"]).dir(folder.path());
+    let terminal = terminal.env("PYTHON_EXEC", peer("torch/bin/python"));
+    let typed = "p 'in rank %s' % __import__('os').environ['RANK']\ncontinue\n";
+    let outcome = terminal.env("GLOO_SOCKET_IFNAME", "lo").stdin(typed).run();
+    outcome.succeeds().stdout_has("(Pdb)").stdout_has("in rank 1");
 }

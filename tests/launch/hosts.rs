@@ -6,7 +6,7 @@ use nix::sys::signal::{Signal, raise};
 use noderun::{Error, Node};
 
 use crate::support::{Hosts, Running, SECRET, free_port, noderun, this_test};
-use crate::{SHORT_FEDAVG, STUBBORN_TREE, assert_trained, on_loopback};
+use crate::{SHORT_FEDAVG, SLOW_SAVE, STUBBORN_TREE, assert_trained, on_loopback};
 
 /// The launchers of a job on loopback, in order of node rank. They start in the opposite one.
 fn launchers<const N: usize>(options: &str, script: &str) -> [Running; N] {
@@ -51,6 +51,22 @@ fn stopping_or_killing_any_one_launcher_leaves_nothing_on_any_host() {
             launcher.wait().exits(128 + sent as i32).leaves_nothing();
         }
     }
+}
+
+#[test]
+fn after_a_signal_the_ranks_of_all_hosts_have_time_to_save() {
+    let all = launchers_up::<2>("", SLOW_SAVE);
+    all[1].signal(Signal::SIGTERM);
+    for launcher in all {
+        launcher.wait().exits(143).stdout_has("saved").stderr_has("waiting up to 30 s for rank");
+    }
+}
+
+#[test]
+fn after_a_lost_launcher_ranks_are_soon_killed_and_that_is_reported() {
+    let [first, second] = launchers_up("", "trap '' TERM; echo up; sleep 600");
+    second.signal(Signal::SIGKILL);
+    first.wait().fails().stderr_has("killed rank 0 on").stderr_has("3 s after SIGTERM");
 }
 
 #[test]
@@ -151,8 +167,12 @@ fn a_frozen_rank_is_replaced_or_else_not_waited_for() -> noderun::Result<()> {
 
 #[test]
 fn a_host_that_never_comes_is_named() {
-    let alone = on_loopback(free_port(), 0, 3, "--timeout 300ms", "echo started").run();
-    assert_eq!(alone.exits(1).stderr_has("node ranks 1-2").stdout, "");
+    for options in
+        ["--timeout 300ms", "--timeout 1h --join-timeout 300ms", "--rdzv-conf join_timeout=0.3"]
+    {
+        let alone = on_loopback(free_port(), 0, 3, options, "echo started").run();
+        assert_eq!(alone.exits(1).stderr_has("node ranks 1-2").stdout, "");
+    }
 }
 
 #[test]

@@ -5,10 +5,12 @@ mod support;
 
 mod clusters;
 mod drop_in;
+mod host_range;
 mod hosts;
 mod output;
 mod ssh;
 mod supervision;
+mod torchrun;
 mod usage;
 
 use std::os::unix::fs::PermissionsExt;
@@ -19,12 +21,21 @@ use support::{Cmd, Hosts, SECRET, noderun};
 /// Leaves behind a child that ignores every polite signal and has left the rank's session.
 const STUBBORN_TREE: &str =
     r#"setsid sh -c 'trap "" TERM INT HUP; echo up $RANK; exec sleep 600' &"#;
+/// Needs longer to write its checkpoint than the grace period after a failure.
+const SLOW_SAVE: &str =
+    "trap 'sleep 4; echo saved; exit' TERM; echo up; while :; do sleep 0.2 & wait $!; done";
 /// A built-in job that is quick, and whose ranks all have to talk to each other.
 const SHORT_FEDAVG: &str = "fedavg --rounds 2 --clients 40 --fraction 0.1 --batch full --json";
 
 /// A shell script, once per rank.
 fn shell(options: &str, script: &str) -> Cmd {
     noderun(options).args(["sh", "-c", script])
+}
+
+/// The command with these variables, as `A=1 B=2`.
+fn with(command: Cmd, variables: &str) -> Cmd {
+    let pairs = variables.split_whitespace().filter_map(|pair| pair.split_once('='));
+    pairs.fold(command, |command, (name, value)| command.env(name, value))
 }
 
 /// The launcher of host `index`, in a job whose `count` hosts are all this one.

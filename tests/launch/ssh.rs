@@ -5,7 +5,7 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 use tempfile::TempDir;
 
-use crate::support::{Cmd, Hosts, NODERUN, Running, noderun};
+use crate::support::{Cmd, DEADLINE, Hosts, NODERUN, Running, eventually, noderun};
 use crate::{SHORT_FEDAVG, STUBBORN_TREE, assert_trained, script};
 
 /// Arguments that a shell would change.
@@ -87,6 +87,39 @@ fn a_signal_reaches_all_hosts_even_behind_input_that_nobody_reads() {
         job.signal(sent);
         job.wait().exits(128 + sent as i32).leaves_nothing();
     }
+}
+
+#[test]
+fn launchers_that_lose_their_starter_do_not_wait_as_after_a_signal() {
+    let stand = Stand::new("");
+    let job = stand.noderun("--shutdown-timeout 600 sh -c");
+    let job = job.arg("trap '' TERM; echo up $RANK; sleep 600").spawn();
+    for rank in 0..3 {
+        job.await_stdout(&format!("up {rank}"));
+    }
+    job.signal(Signal::SIGKILL);
+    let is_reported = || job.stderr().contains("3 s after SIGTERM").then_some(());
+    eventually("the ranks to be killed", DEADLINE, is_reported);
+    job.wait().leaves_nothing();
+}
+
+#[test]
+fn a_host_file_gives_each_host_its_port_and_its_address() {
+    let stand = Stand::new(r#"[ "$1" = -p ] && { echo "port $2" >&2; shift 2; }"#);
+    let lines = "127.0.0.2 port=2222\n127.0.0.3:1 ifhn=127.0.0.4 binding=rr\n";
+    std::fs::write(stand.0.path().join("hosts"), lines).unwrap();
+    let launch = noderun("--hostfile hosts --interface lo --remote-shell ./stand sh -c");
+    let launch = launch.arg("echo $RANK $NODERUN_ADVERTISE").dir(stand.0.path());
+    let outcome = launch.run().succeeds().stderr_has("port 2222").stderr_has("binding=");
+    assert_eq!(outcome.sorted_lines(), ["0", "1 127.0.0.4"]);
+}
+
+#[test]
+fn with_a_range_of_hosts_the_listed_ones_go_on_without_one_that_is_lost() {
+    let stand = Stand::new("");
+    let script = "[ $WORLD_SIZE = 1 ] && echo alone || { [ $RANK = 2 ] && kill $PPID; sleep 600; }";
+    let outcome = stand.noderun("--nnodes 1:2 sh -c").arg(script).run().succeeds();
+    assert_eq!(outcome.leaves_nothing().stdout, "alone\n");
 }
 
 /// Starts an sshd on each host, and gives the ssh command that gets in.

@@ -4,7 +4,7 @@ use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 
 use crate::support::{Cmd, DEADLINE, NODERUN, Running, eventually, is_alive, noderun, signal};
-use crate::{STUBBORN_TREE, shell};
+use crate::{SLOW_SAVE, STUBBORN_TREE, shell};
 
 fn stubborn_job() -> Running {
     let job = shell("-n 2 --grace-period 200ms", &format!("{STUBBORN_TREE} wait")).spawn();
@@ -85,6 +85,29 @@ fn signals_are_forwarded_and_a_second_ctrl_c_ends_the_grace_period() {
         (!is_alive(job.pid())).then_some(())
     });
     job.wait().exits(130).leaves_nothing();
+}
+
+#[test]
+fn a_pre_emption_that_kills_a_rank_first_still_leaves_the_others_time_to_save() {
+    let script = format!(
+        "[ $RANK = 0 ] || exec sleep 600; {}",
+        SLOW_SAVE.replace("sleep 4", "echo saving; sleep 4")
+    );
+    let job = shell("-n 2", &script).spawn();
+    job.await_stdout("up");
+    signal(job.rank_pid(1), Signal::SIGTERM);
+    job.await_stdout("saving");
+    job.signal(Signal::SIGTERM);
+    job.wait().exits(143).stdout_has("saved");
+}
+
+#[test]
+fn torchruns_options_choose_the_signals_that_stop_a_job_and_their_grace_period() {
+    let options = "--signals-to-handle SIGTERM,SIGUSR1 --shutdown-timeout 1";
+    let job = shell(options, "trap '' USR1; echo up; sleep 600").spawn();
+    job.await_stdout("up");
+    job.signal(Signal::SIGUSR1);
+    job.wait().exits(138).stderr_has("1 s after SIGUSR1").leaves_nothing();
 }
 
 #[test]

@@ -58,6 +58,22 @@ fn this_machine_is_described_with_what_its_ranks_really_got() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn gpus_that_the_driver_hides_or_forbids_get_no_rank_though_the_bus_has_them() {
+    let (driver, root) = (Driver::build(), snapshot());
+    let on_bus = || {
+        let mount = r#"mount --bind "$0" /sys/bus && exec "$@""#;
+        let job = noderun("--nproc-per-node gpu --bind none printenv LOCAL_RANK");
+        job.under([root.path().join("sys/bus")]).under(["unshare", "--mount", "sh", "-c", mount])
+    };
+    let run = |name, value| driver.load(on_bus(), [0, 0]).env(name, value).run();
+    assert_eq!(run("FORBIDDEN", "0").succeeds().sorted_lines(), ["0", "1"]);
+    assert_eq!(run("FORBIDDEN", "1").succeeds().sorted_lines(), ["0"]);
+    run("FORBIDDEN", "2").exits(2).stderr_has("none is visible");
+    run("GPU_COUNT", "0").exits(2).stderr_has("none is visible");
+}
+
+#[test]
 fn bad_files_are_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("notes.txt"), "nvidia-smi: command not found").unwrap();

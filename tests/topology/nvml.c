@@ -1,11 +1,12 @@
 /* A stand-in for NVIDIA's management library. It has two GPUs on no real bus; the
- * variables NEAR_0 and NEAR_1 name the CPU that each is nearest. GPU 1 has one MIG instance. */
+ * variables NEAR_0 and NEAR_1 name the CPU that each is nearest. GPU 1 has one MIG instance.
+ * GPU_COUNT lowers their number, and the first FORBIDDEN of them may not be opened. */
 
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { SUCCESS = 0, NOT_SUPPORTED = 3, WORD_BITS = 8 * sizeof(unsigned long) };
+enum { SUCCESS = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, WORD_BITS = 8 * sizeof(unsigned long) };
 enum { GPU_0 = 1, GPU_1, INSTANCE };
 
 typedef uintptr_t handle;
@@ -15,6 +16,11 @@ struct pci_info {
     unsigned domain, bus, device, device_id, subsystem_id;
     char bus_id[32];
 };
+
+static unsigned setting(const char *name, unsigned otherwise) {
+    const char *text = getenv(name);
+    return text ? (unsigned)atoi(text) : otherwise;
+}
 
 int nvmlInit_v2(void) { return SUCCESS; }
 
@@ -26,13 +32,13 @@ int nvmlSystemGetDriverVersion(char *text, unsigned size) {
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = 2;
+    *count = setting("GPU_COUNT", 2);
     return SUCCESS;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, handle *gpu) {
     *gpu = GPU_0 + index;
-    return SUCCESS;
+    return index < setting("FORBIDDEN", 0) ? NO_PERMISSION : SUCCESS;
 }
 
 int nvmlDeviceGetName(handle gpu, char *text, unsigned size) {

@@ -26,7 +26,8 @@ pub const LAUNCHER: &str = "NODERUN_LAUNCHER";
 pub const JOB_ID: &str = "NODERUN_JOB_ID";
 /// The job's secret.
 pub const SECRET: &str = "NODERUN_SECRET";
-const RENDEZVOUS: &str = "NODERUN_RENDEZVOUS";
+/// `--rendezvous`.
+pub const RENDEZVOUS: &str = "NODERUN_RENDEZVOUS";
 
 /// How this process joins its job as a rank: through noderun's launcher, beside the others that
 /// torchrun, `mpirun` or `srun` started, or alone.
@@ -47,7 +48,10 @@ fn detect_in(
             Some(outer @ Outer { rank, world_size, .. }) if world_size > 1 => {
                 (Seat::Rank { rank, world_size }, Some(outer))
             }
-            _ => {
+            outer => {
+                if outer.is_none() {
+                    refuse_pod_without_launcher(variables)?;
+                }
                 let alone = Config::new(Seat::Rank { rank: 0, world_size: 1 }, Secret::generate());
                 return Ok(Config { settings, ..alone });
             }
@@ -60,6 +64,17 @@ fn detect_in(
     Ok(Config { job_name, rendezvous, settings, ..Config::new(seat, secret) })
 }
 
+/// Kubeflow describes a job to a launcher. A program that ignored it would train alone in each pod.
+fn refuse_pod_without_launcher(variables: &Variables) -> Result<()> {
+    match variables.get("PET_NNODES") {
+        None | Some("1" | "1:1") => Ok(()),
+        Some(hosts) => Err(BadEnvironment(format!(
+            "PET_NNODES is {hosts}, but no launcher started this process; start it as `noderun \
+             PROGRAM`, or set RANK=0 and WORLD_SIZE=1 to run it alone"
+        ))),
+    }
+}
+
 /// Where the members meet: as `NODERUN_RENDEZVOUS` says, else as follows from the outer launcher.
 pub fn rendezvous(
     variables: &Variables,
@@ -68,7 +83,7 @@ pub fn rendezvous(
 ) -> Result<Vec<Address>> {
     match variables.read(RENDEZVOUS, Address::parse_list)? {
         Some(listed) => Ok(listed),
-        None => outer.iter().map(|outer| outer.rendezvous(settings.port_range.clone())).collect(),
+        None => outer.map_or(Ok(Vec::new()), |outer| outer.rendezvous(settings.port_range.clone())),
     }
 }
 
@@ -106,6 +121,15 @@ mod tests {
             let config = detect(&from_line(line));
             assert_eq!(config.seat, Seat::Rank { rank: 0, world_size: 1 });
             assert!(config.rendezvous.is_empty());
+        }
+    }
+
+    #[test]
+    fn a_pod_that_kubeflow_describes_does_not_train_alone() {
+        let refusal = detect_in(&from_line("PET_NNODES=2"), || unreachable!()).unwrap_err();
+        assert!(refusal.to_string().contains("`noderun PROGRAM`"), "{refusal}");
+        for line in ["PET_NNODES=1", "PET_NNODES=2 RANK=0 WORLD_SIZE=1"] {
+            assert_eq!(detect(&from_line(line)).seat, Seat::Rank { rank: 0, world_size: 1 });
         }
     }
 

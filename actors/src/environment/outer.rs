@@ -1,7 +1,7 @@
 //! Other launchers that may have started this process: torchrun, `mpirun` and `srun`.
 
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use super::Address;
 use super::slurm::{NodeList, tasks_on_node};
@@ -10,8 +10,9 @@ use crate::procfs;
 
 /// Where a job's port comes from when nobody names one: below the kernel's own range.
 const DERIVED_PORTS: RangeInclusive<u16> = 10_000..=29_000;
-/// Step ids from here on mark the shell of `sbatch` or `salloc`, and no task of `srun`.
-const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
+/// The ids of `srun`'s steps. The others mark the shell of `sbatch` or `salloc`, and Slurm writes
+/// them as negative numbers from version 26.05.
+const TASK_STEPS: Range<i64> = 0..0xffff_fff0;
 
 /// Which launcher it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,16 +42,19 @@ pub struct Outer {
     pub local_size: Option<usize>,
     /// What tells this job from the user's others.
     pub job_name: Option<String>,
-    /// Rank 0's host, if the launcher tells.
-    first_host: Option<String>,
+    /// Rank 0's host, as `MASTER_ADDR` names it.
+    pub master_addr: Option<String>,
+    /// Rank 0's host, as Slurm names it.
+    first_node: Option<String>,
     port: Option<u16>,
 }
 
 impl Outer {
     /// The innermost launcher: torchrun may run under `srun`, and `mpirun` uses `srun` to spread.
     pub fn detect(variables: &Variables) -> Result<Option<Self>> {
-        let step = variables.number::<u64>("SLURM_STEP_ID").ok().flatten();
-        let is_task = variables.has("SLURM_STEP_ID") && step < Some(FIRST_SPECIAL_STEP);
+        let step = variables.number::<i64>("SLURM_STEP_ID").ok().flatten();
+        let is_task =
+            variables.has("SLURM_STEP_ID") && step.is_none_or(|id| TASK_STEPS.contains(&id));
         let kind = if variables.has("RANK") && variables.has("WORLD_SIZE") {
             Kind::Torchrun
         } else if variables.has("OMPI_COMM_WORLD_RANK") {
@@ -94,7 +98,8 @@ impl Outer {
             local_rank: variables.number(local_rank)?,
             local_size: None,
             job_name: None,
-            first_host: text("MASTER_ADDR"),
+            master_addr: text("MASTER_ADDR"),
+            first_node: None,
             port: variables.port("MASTER_PORT")?,
         };
         (outer.local_size, outer.job_name) = match kind {
@@ -116,7 +121,7 @@ impl Outer {
                     Some(1) => Some(world_size),
                     _ => here.and_then(|(tasks, node)| tasks_on_node(tasks, node)),
                 };
-                outer.first_host = nodes.map(|nodes| nodes.first);
+                outer.first_node = nodes.map(|nodes| nodes.first);
                 let [job, step] =
                     ["SLURM_JOB_ID", "SLURM_STEP_ID"].map(|id| text(id).unwrap_or_default());
                 (local_size, Some(format!("slurm-{job}.{step}")))
@@ -130,28 +135,32 @@ impl Outer {
         self.world_size == 1 || self.local_size == Some(self.world_size)
     }
 
-    /// Where the processes meet. With no `MASTER_PORT`, each derives the same port from the job's
+    /// Where the processes meet. A Slurm step's first node follows `MASTER_ADDR`, which may have
+    /// been exported for another step. With no `MASTER_PORT`, each derives the same port from the job's
     /// name, so that jobs which share a host seldom want the same one.
-    pub fn rendezvous(&self, allowed_ports: Option<RangeInclusive<u16>>) -> Result<Address> {
-        let host = if self.is_one_host() { Some("127.0.0.1") } else { self.first_host.as_deref() };
-        let host = host.ok_or_else(|| {
+    pub fn rendezvous(&self, allowed_ports: Option<RangeInclusive<u16>>) -> Result<Vec<Address>> {
+        let named = self.master_addr.iter().chain(&self.first_node).map(String::as_str);
+        let mut hosts = if self.is_one_host() { vec!["127.0.0.1"] } else { named.collect() };
+        hosts.dedup();
+        if hosts.is_empty() {
             let how = match self.kind {
                 Kind::OpenMpi => "mpirun -x NODERUN_RENDEZVOUS=HOST:PORT",
                 Kind::Mpich => "mpirun -genv NODERUN_RENDEZVOUS HOST:PORT",
                 _ => "NODERUN_RENDEZVOUS=HOST:PORT, or MASTER_ADDR and MASTER_PORT",
             };
-            BadEnvironment(format!(
+            return Err(BadEnvironment(format!(
                 "{} does not say where rank 0 runs, and the job may span several hosts; \
                  give that host's address and a free UDP port with {how}",
                 self.kind
-            ))
-        })?;
+            )));
+        }
         let ports = allowed_ports.unwrap_or(DERIVED_PORTS);
         let name = self.job_name.as_deref().unwrap_or_default();
         let hash =
             name.bytes().fold(0u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(16_777_619));
         let derived = ports.start() + (hash as usize % ports.len().max(1)) as u16;
-        Ok(Address::new(host, self.port.unwrap_or(derived)))
+        let port = self.port.unwrap_or(derived);
+        Ok(hosts.into_iter().map(|host| Address::new(host, port)).collect())
     }
 }
 
@@ -185,7 +194,7 @@ mod tests {
     }
 
     fn rendezvous(line: &str) -> Result<Address> {
-        detect(line)?.unwrap().rendezvous(None)
+        Ok(detect(line)?.unwrap().rendezvous(None)?.remove(0))
     }
 
     #[test]
@@ -205,7 +214,20 @@ mod tests {
     #[test]
     fn the_shell_of_an_allocation_is_no_task() {
         assert_eq!(detect("SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0"), Ok(None));
-        assert_eq!(detect(&format!("{SRUN} SLURM_STEP_ID=4294967290")), Ok(None));
+        for step in ["4294967290", "4294967291", "-5", "-6"] {
+            assert_eq!(detect(&format!("{SRUN} SLURM_STEP_ID={step}")), Ok(None));
+        }
+    }
+
+    #[test]
+    fn an_exported_master_address_comes_before_the_first_node() {
+        for (exported, expected) in
+            [("gpu03-ib", &["gpu03-ib", "gpu03"][..]), ("gpu03", &["gpu03"])]
+        {
+            let outer = detect(&format!("{SRUN} MASTER_ADDR={exported}")).unwrap().unwrap();
+            let hosts = outer.rendezvous(None).unwrap().into_iter().map(|address| address.host);
+            assert_eq!(Vec::from_iter(hosts), expected);
+        }
     }
 
     #[test]
@@ -216,7 +238,7 @@ mod tests {
         assert_ne!(rendezvous(&format!("{SRUN} SLURM_STEP_ID=1")).unwrap().port, first.port);
         assert_eq!(rendezvous(&format!("{SRUN} MASTER_PORT=99")).unwrap().port, 99);
         let outer = detect(SRUN).unwrap().unwrap();
-        assert!((500..=503).contains(&outer.rendezvous(Some(500..=503)).unwrap().port));
+        assert!((500..=503).contains(&outer.rendezvous(Some(500..=503)).unwrap()[0].port));
         assert_eq!(outer.local_size, Some(1));
     }
 

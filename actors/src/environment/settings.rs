@@ -6,12 +6,13 @@ use super::variables::{Result, Variables};
 use crate::units::parse_duration;
 use crate::{MAX_SERVERS, MAX_WORLD_SIZE, Settings};
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 10] = [
     "transport",
     "interface",
     "advertise",
     "port-range",
     "timeout",
+    "join-timeout",
     "heartbeat-timeout",
     "min-world-size",
     "servers",
@@ -46,6 +47,7 @@ impl Settings {
             "advertise" => self.advertise = Some(text.into()),
             "port-range" => self.port_range = Some(parse_ports(text)?),
             "timeout" => self.timeout = Some(parse_duration(text)?),
+            "join-timeout" => self.join_timeout = Some(parse_duration(text)?),
             "heartbeat-timeout" => self.heartbeat_timeout = Some(parse_duration(text)?),
             "min-world-size" => self.min_world_size = Some(count(1..=MAX_WORLD_SIZE)?),
             "servers" => self.servers = count(0..=MAX_SERVERS)?,
@@ -64,6 +66,7 @@ impl Settings {
             self.advertise.clone(),
             self.port_range.as_ref().map(|ports| format!("{}-{}", ports.start(), ports.end())),
             self.timeout.map(seconds),
+            self.join_timeout.map(seconds),
             self.heartbeat_timeout.map(seconds),
             self.min_world_size.map(|count| count.to_string()),
             Some(self.servers.to_string()),
@@ -92,7 +95,7 @@ mod tests {
     fn every_setting_reaches_a_rank_unchanged() {
         let mut settings = Settings::default();
         let values =
-            ["tcp-plain", "10.0.0.0/8", "gate", "5000-5009", "1.5m", "333ms", "3", "2", "1"];
+            ["tcp-plain", "10.0.0.0/8", "gate", "5000-5009", "1.5m", "2h", "333ms", "3", "2", "1"];
         for (name, value) in NAMES.into_iter().zip(values) {
             let before = settings.clone();
             settings.set(name, value).unwrap();

@@ -84,7 +84,8 @@ impl Variables {
         Ok((index, count))
     }
 
-    pub(super) fn port(&self, name: &str) -> Result<Option<u16>> {
+    /// A variable that holds a port.
+    pub fn port(&self, name: &str) -> Result<Option<u16>> {
         self.read(name, |text| {
             let port = text.parse().ok().filter(|&port| port != 0);
             port.ok_or_else(|| format!("{text:?} is not a port from 1 to 65535"))

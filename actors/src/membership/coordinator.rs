@@ -131,7 +131,7 @@ impl Membership {
                     let arrival = self.coordination.arrival(id, self.liveness.now());
                     self.coordination.requests.entry(id).or_insert((request, arrival));
                     self.coordination.arrivals += 1;
-                    Message::Wait(self.missing())
+                    Message::Wait(self.why_spare().or_else(|| self.missing()))
                 }
             },
         };
@@ -165,9 +165,12 @@ impl Membership {
         if let Some((_, host, pid)) = holders.find(|&(id, ..)| is_alive(id)) {
             return Some(duplicate(request, host, pid));
         }
-        let is_full = self.roster.is_some() && !self.is_elastic() && !is_contested;
+        let takes_more = self.is_elastic() || request.seat.host_range().is_some();
+        let is_full = self.roster.is_some() && !takes_more && !is_contested;
         is_full.then(|| {
-            "it has all its members, and only a job with --min-world-size takes more".into()
+            "it has all its members, and only a job with --min-world-size or --nnodes MIN:MAX \
+             takes more"
+                .into()
         })
     }
 
@@ -213,7 +216,7 @@ impl Membership {
         }
         self.screen_requests();
         let fatal = self.trouble().find(|report| self.is_fatal(report));
-        if let Some(report) = fatal {
+        if let Some(report) = fatal.or_else(|| self.newcomer()) {
             return self.end(report, true);
         }
         self.step_shortage();

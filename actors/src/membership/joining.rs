@@ -8,9 +8,9 @@ use noderun_transport::{Contact, NodeId};
 use super::message::{FailureReport, JoinRequest, Message};
 use super::rank_assignment::{self, Unfounded};
 use super::{Membership, Output, lost, resigned};
-use crate::Failure;
 use crate::roster::Place;
 use crate::units::show_duration;
+use crate::{Failure, Seat};
 
 /// Where this node has sent its join request.
 #[derive(Default)]
@@ -91,10 +91,13 @@ impl Membership {
         }
         // A launcher knows that the ranks it waits for are alive, perhaps still loading their data.
         let is_supervised = self.is_child() && self.told.0.is_some();
-        let timeout =
-            if is_supervised { self.settings.call_timeout() } else { self.settings.join_timeout() };
+        let timeout = match self.settings.join_timeout {
+            None if is_supervised => self.settings.call_timeout(),
+            _ if self.may_span_hosts() => self.settings.join_timeout_across_hosts(),
+            _ => self.settings.join_timeout(),
+        };
         let waited = self.liveness.now();
-        if waited >= timeout {
+        if waited >= timeout && !self.last_call.has_begun() {
             let advice = if is_supervised {
                 "Check that every rank joins the job"
             } else {
@@ -103,7 +106,7 @@ impl Membership {
             };
             let (time, state) = (show_duration(timeout), self.joining_state());
             self.give_up(Failure::Join(format!(
-                "gave up after {time}: {state}. {advice}, or raise --timeout"
+                "gave up after {time}: {state}. {advice}, or raise --join-timeout"
             )));
         } else if !self.is_child() && self.coordination.notice_is_due(waited) {
             self.outputs.push(Output::Notice(format!(
@@ -111,6 +114,15 @@ impl Membership {
                 show_duration(waited),
                 self.joining_state()
             )));
+        }
+    }
+
+    fn may_span_hosts(&self) -> bool {
+        match self.me.seat {
+            Seat::Launcher { nnodes, .. } if nnodes > 1 => true,
+            Seat::Server { .. } => true,
+            Seat::Child { .. } => false,
+            _ => self.me.contact.ips.iter().any(|ip| !ip.is_loopback()),
         }
     }
 
@@ -131,12 +143,15 @@ impl Membership {
 
     fn try_to_found(&mut self) {
         let Some((job, unix_s)) = self.coordination.founder else { return };
+        let job_config = match self.me.seat.host_range() {
+            Some(range) => self.step_last_call(range),
+            None => self.job_config().cloned().ok_or_else(|| "no host has joined".into()),
+        };
         let requests: Vec<&JoinRequest> =
             std::iter::once(&self.me).chain(self.eligible_requests()).collect();
-        let outcome = match self.job_config() {
-            Some(job_config) => rank_assignment::found(job_config, &requests, job, unix_s),
-            None => Err(Unfounded::Missing("no host has joined".into())),
-        };
+        let outcome = job_config
+            .map_err(Unfounded::Missing)
+            .and_then(|job_config| rank_assignment::found(&job_config, &requests, job, unix_s));
         match outcome {
             Ok(roster) if roster.member(self.me.id).is_some() => self.announce(Arc::new(roster)),
             Ok(_) => {}

@@ -95,6 +95,8 @@ pub struct JoinRequest {
     pub host: String,
     /// Its process id there.
     pub pid: u32,
+    /// What a launcher calls its ranks.
+    pub role_name: Option<String>,
     /// Where it listens.
     pub contact: Arc<Contact>,
 }
@@ -104,6 +106,8 @@ pub struct JoinRequest {
 pub struct JobConfig {
     /// The launchers, or `None` if ranks meet directly.
     pub nnodes: Option<usize>,
+    /// The fewest launchers, if `nnodes` is only the most.
+    pub min_nodes: Option<usize>,
     /// The ranks, if given.
     pub world_size: Option<usize>,
     /// The summing servers.
@@ -137,7 +141,8 @@ impl JobConfig {
             Seat::Child { .. } | Seat::Server { .. } => return None,
         };
         let Settings { servers, min_world_size, .. } = *settings;
-        Some(Self { nnodes, world_size, servers, min_world_size })
+        let min_nodes = seat.host_range().map(|range| range.min_nodes);
+        Some(Self { nnodes, min_nodes, world_size, servers, min_world_size })
     }
 }
 
@@ -155,12 +160,13 @@ impl JoinRequest {
             transport: settings.transport,
             silence_timeout: settings.silence_timeout(),
         };
-        Self { id, seat, job_config, link_config, host, pid, contact }
+        Self { id, seat, job_config, link_config, host, pid, role_name: None, contact }
     }
 
     /// The place that it asks for, unless any will do.
     pub(super) fn place(&self) -> Option<Place> {
         match self.seat {
+            Seat::Launcher { dynamic: Some(_), .. } => None,
             Seat::Launcher { node_rank, .. } => node_rank.map(Place::NodeRank),
             Seat::Rank { rank, .. } | Seat::Child { rank, .. } => Some(Place::Rank(rank)),
             Seat::Server { schedules, .. } => schedules.then_some(Place::Scheduler),

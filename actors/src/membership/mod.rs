@@ -16,6 +16,7 @@
 mod children;
 mod coordinator;
 mod heartbeats;
+mod host_range;
 mod joining;
 mod leaving;
 mod liveness;
@@ -32,6 +33,7 @@ use noderun_transport::{Contact, NodeId};
 
 use self::children::Children;
 use self::coordinator::Coordination;
+use self::host_range::LastCall;
 use self::joining::Joining;
 use self::liveness::Liveness;
 use self::message::{Beat, FailureReport, JoinRequest, Message};
@@ -100,6 +102,7 @@ pub struct Membership {
     /// What the upstream last said: who coordinates, and what waiting ranks wait for.
     told: (Option<NodeId>, Option<String>),
     joining: Joining,
+    last_call: LastCall,
     children: Children,
     coordination: Coordination,
     acceptor: Acceptor,
@@ -126,6 +129,7 @@ impl Membership {
             troubled_since: None,
             told: (None, None),
             joining: Joining::default(),
+            last_call: LastCall::default(),
             children: Children::default(),
             acceptor: Acceptor::default(),
             quorum: |roster, voters| roster.is_quorum(|id| voters.contains(&id)),
@@ -277,6 +281,9 @@ impl Membership {
             Message::Resign => self.liveness.note_gone(from, resigned()),
             Message::Farewell if matches!(self.phase, Phase::Leaving(_)) => {
                 self.phase = Phase::Left
+            }
+            Message::Abort(report) if self.awaits_successor(&report.failure) => {
+                self.told = (None, None)
             }
             Message::Abort(report) if self.roster.is_none() || self.member(from).is_some() => {
                 self.end(report, true)

@@ -20,6 +20,7 @@ impl JobConfig {
         let counts = [
             ("the world size", self.world_size),
             ("--nnodes", self.nnodes),
+            ("the MIN of --nnodes", self.min_nodes),
             ("--nproc-per-node", slots),
             ("--min-world-size", self.min_world_size),
         ];
@@ -36,7 +37,9 @@ impl JobConfig {
         }
         let (name, number, count) = match seat {
             Seat::Rank { rank, .. } => ("rank", rank, self.world_size?),
-            Seat::Launcher { node_rank, .. } => ("node rank", node_rank?, self.nnodes?),
+            Seat::Launcher { node_rank, dynamic: None, .. } => {
+                ("node rank", node_rank?, self.nnodes?)
+            }
             _ => return None,
         };
         // An elastic job takes newcomers beyond its founders.
@@ -54,8 +57,12 @@ impl JobConfig {
         let sized = |job_config: &Self| {
             show(job_config.world_size.or(self.world_size).or(theirs.world_size))
         };
+        let hosts = |job_config: &Self| match job_config.min_nodes {
+            Some(least) => format!("{least}:{}", show(job_config.nnodes)),
+            None => show(job_config.nnodes),
+        };
         let fields = [
-            ("--nnodes", show(self.nnodes), show(theirs.nnodes), may_grow),
+            ("--nnodes", hosts(self), hosts(theirs), may_grow),
             ("world size", sized(self), sized(theirs), may_grow),
             ("--servers", self.servers.to_string(), theirs.servers.to_string(), founded),
             ("--min-world-size", show(self.min_world_size), show(theirs.min_world_size), false),
@@ -106,21 +113,20 @@ pub(super) fn found(
     let (mut members, mut unnumbered) = (Vec::new(), Vec::new());
     for &request in requests {
         match request.seat {
-            Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
+            Seat::Launcher { node_rank: Some(number), dynamic: None, .. }
+            | Seat::Rank { rank: number, .. } => {
                 if let Some(place) = places.get_mut(number) {
                     *place = Some(request);
                 }
             }
-            Seat::Launcher { node_rank: None, .. } => unnumbered.push(request),
+            Seat::Launcher { .. } => unnumbered.push(request),
             Seat::Server { schedules, sums } => {
                 members.push(request.as_member(Role::Server { schedules, sums }))
             }
             Seat::Child { .. } => {}
         }
     }
-    for (place, request) in places.iter_mut().filter(|place| place.is_none()).zip(unnumbered) {
-        *place = Some(request);
-    }
+    number_hosts(&mut places, unnumbered, requests[0].id);
     let absent: Vec<usize> = (0..wanted).filter(|&number| places[number].is_none()).collect();
     if !absent.is_empty() {
         let (present, kind) =
@@ -165,9 +171,13 @@ pub(super) fn found(
         )));
     }
     let ready = job_config.nnodes.is_none();
+    let role_names = places.iter().map(|request| request.role_name.clone()).enumerate();
+    let ranges = places.iter().filter_map(|request| request.seat.host_range());
     Ok(Roster {
         job,
         founded_unix_s: unix_s,
+        founder: Some(requests[0].id),
+        restarts: ranges.map(|range| range.restarts).max().unwrap_or(0),
         version: Version(1),
         epoch: ready.into(),
         ready,
@@ -175,9 +185,33 @@ pub(super) fn found(
         world_size,
         min_world_size: job_config.min_world_size,
         seats,
+        role_names: role_names.filter_map(|(number, name)| Some((number, name?))).collect(),
         members,
         losses: Vec::new(),
     })
+}
+
+/// Gives the free places to launchers that take any. Each gets the node rank that it wishes for,
+/// unless another has it. The founder chooses first, and the rest in the order of their hosts' names.
+fn number_hosts<'a>(
+    places: &mut [Option<&'a JoinRequest>],
+    mut launchers: Vec<&'a JoinRequest>,
+    founder: NodeId,
+) {
+    launchers.sort_by_key(|request| (request.id != founder, &request.host, request.pid));
+    launchers.truncate(places.iter().filter(|place| place.is_none()).count());
+    let mut unplaced = Vec::new();
+    for request in launchers {
+        let wish =
+            if let Seat::Launcher { node_rank, .. } = request.seat { node_rank } else { None };
+        match wish.and_then(|number| places.get_mut(number)) {
+            Some(place) if place.is_none() => *place = Some(request),
+            _ => unplaced.push(request),
+        }
+    }
+    for (place, request) in places.iter_mut().filter(|place| place.is_none()).zip(unplaced) {
+        *place = Some(request);
+    }
 }
 
 fn slots_of(request: &JoinRequest) -> Option<usize> {
@@ -263,7 +297,8 @@ impl<'a> Draft<'a> {
                 let is_vacant = |&number: &usize| {
                     roster.launchers().all(|launcher| launcher.place() != Place::NodeRank(number))
                 };
-                let node_rank = node_rank.or_else(|| (0..).find(is_vacant)).unwrap_or(0);
+                let wish = node_rank.filter(|number| *number < MAX_WORLD_SIZE && is_vacant(number));
+                let node_rank = wish.or_else(|| (0..).find(is_vacant)).unwrap_or(0);
                 let count = slots.or(roster.seats.values().next().map(Range::len)).unwrap_or(1);
                 let fresh = roster.world_size..roster.world_size + count;
                 let ranks = roster.seats.get(&node_rank).cloned().unwrap_or(fresh);
@@ -271,6 +306,7 @@ impl<'a> Draft<'a> {
                     return;
                 }
                 roster.seats.insert(node_rank, ranks.clone());
+                roster.role_names.extend(request.role_name.clone().map(|name| (node_rank, name)));
                 Role::Launcher { node_rank, ranks }
             }
         };

@@ -105,10 +105,17 @@ impl Listener {
 
 /// Whether this node is the one that should listen at the rendezvous.
 fn leads(config: &Config, entries: &[Entry]) -> bool {
+    let is_named = || entries.first().is_none_or(Entry::is_local);
     match config.seat {
         Seat::Server { schedules, .. } => schedules,
         _ if config.settings.scheduler => false,
-        Seat::Launcher { node_rank: None, .. } => entries.first().is_none_or(Entry::is_local),
+        Seat::Launcher { node_rank, dynamic: Some(dynamic), .. } => {
+            // Host 0 may be behind an address that is not its own. But where one host is enough
+            // for a job, every host that calls itself 0 would found one.
+            let may_be_hidden = node_rank == Some(0) && dynamic.host_range.is_none();
+            dynamic.is_host.unwrap_or_else(|| may_be_hidden || is_named())
+        }
+        Seat::Launcher { node_rank: None, .. } => is_named(),
         Seat::Launcher { node_rank: Some(number), .. } | Seat::Rank { rank: number, .. } => {
             number == 0
         }
@@ -131,7 +138,9 @@ fn take_rendezvous_port(
          or stop what holds this one"
     );
     match seat {
-        Seat::Launcher { node_rank: None, .. } => Ok((None, None)),
+        Seat::Launcher { node_rank: None, .. } | Seat::Launcher { dynamic: Some(_), .. } => {
+            Ok((None, None))
+        }
         Seat::Server { .. } => Err(reason),
         _ if cause.kind() == io::ErrorKind::AddrInUse => Ok((None, Some(reason))),
         _ => Err(reason),

@@ -71,7 +71,8 @@ fn assemble(config: Config) -> Result<System, String> {
 
     let process = (crate::procfs::host_name(), std::process::id());
     let contact = Arc::new(node.contact().clone());
-    let me = JoinRequest::new(node.id(), config.seat, &config.settings, process, contact);
+    let mut me = JoinRequest::new(node.id(), config.seat, &config.settings, process, contact);
+    me.role_name.clone_from(&config.role_name);
     let founder = is_founder
         .then(|| (random_u64(), SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())));
     let membership = Membership::new(me, founder, config.settings.clone());
@@ -116,9 +117,10 @@ fn open_planes(
 
     let identity = Identity::new(&config.secret)?;
     let idle_timeout = (4 * settings.silence_timeout()).max(Duration::from_secs(60));
-    let job = match config.attempt {
-        0 => config.job_name.clone(),
-        attempt => format!("{} (restart {attempt})", config.job_name),
+    let job = if config.attempt == 0 || config.seat.host_range().is_some() {
+        config.job_name.clone()
+    } else {
+        format!("{} (restart {})", config.job_name, config.attempt)
     };
     // A child was started by the launcher that it dials, so it cannot be in the wrong job.
     let job = (!matches!(config.seat, Seat::Child { .. })).then_some(job);

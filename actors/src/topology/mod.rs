@@ -25,7 +25,7 @@ pub(crate) use actor::Topology;
 pub use actor::{ANSWER_TIMEOUT, DescribeHost, TopologyHandle};
 pub use affinity::{own_cpus, pin_process, pin_thread, prefer_node, preferred_node};
 pub use cpu_set::CpuSet;
-pub use devices::{Assigned, Device, Inventory, Kind};
+pub use devices::{Assigned, Device, Inventory, Kind, has_own_devices};
 pub use drive::cpus_near_drive;
 pub use host_map::{HostMap, Interface};
 pub use machine::{Machine, NumaNode};

@@ -10,16 +10,18 @@ mod lines;
 mod out_of_memory;
 mod procfs;
 mod relay;
+mod route;
 pub mod signals;
 mod spawn;
+mod stop;
 mod table;
 
 use std::collections::{HashMap, VecDeque};
 use std::io::{self, PipeReader};
 use std::path::PathBuf;
-use std::process::{ChildStdin, Command};
+use std::process::{Child, ChildStdin, Command};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
@@ -33,6 +35,7 @@ pub use console::{Console, Terminals};
 pub use guard::{Side, guard};
 use out_of_memory::OomKills;
 use relay::{Relays, Tail};
+pub use route::{Excerpt, Route};
 use table::ProcessTable;
 
 /// How long killed processes get to vanish. One stuck in a driver or on a dead mount never does.
@@ -46,8 +49,8 @@ pub struct Spec {
     pub id: usize,
     /// The program with its arguments, variables and standard input.
     pub command: Command,
-    /// Goes in front of each line of output.
-    pub tag: String,
+    /// Where its standard output and its standard error go.
+    pub routes: [Route; 2],
     /// A file to which both output streams are added as well.
     pub log: Option<PathBuf>,
 }
@@ -65,6 +68,8 @@ pub enum Wake<E> {
     Signal(Signal),
     /// The launcher's outer process was killed.
     Orphaned,
+    /// The connection to the launcher's starter has ended.
+    Disconnected,
     /// Another thread sent this through [`Children::sender`].
     Other(E),
 }
@@ -76,6 +81,8 @@ pub struct Children<E> {
     inbox: Receiver<Wake<E>>,
     outbox: Sender<Wake<E>>,
     interruptions: Arc<AtomicUsize>,
+    /// Whether one of the interruptions was SIGTERM.
+    is_terminated: Arc<AtomicBool>,
     relays: Relays,
     /// A view of the children for other threads.
     pub table: ProcessTable,
@@ -89,11 +96,13 @@ impl<E: Send + 'static> Children<E> {
     pub fn new(console: Console) -> io::Result<Self> {
         let (outbox, inbox) = mpsc::channel();
         let interruptions = Arc::new(AtomicUsize::new(0));
-        let (sender, count) = (outbox.clone(), interruptions.clone());
+        let is_terminated = Arc::new(AtomicBool::new(false));
+        let (sender, count, flag) = (outbox.clone(), interruptions.clone(), is_terminated.clone());
         signals::catch(signals::watched().chain([guard::ORPHANED]), move |signal| {
             let wake =
                 if signal == guard::ORPHANED { Wake::Orphaned } else { Wake::Signal(signal) };
             count.fetch_add(wake.ends_the_launcher().into(), Ordering::Relaxed);
+            flag.fetch_or(signal == Signal::SIGTERM, Ordering::Relaxed);
             let _ = sender.send(wake);
         })?;
         Ok(Self {
@@ -102,6 +111,7 @@ impl<E: Send + 'static> Children<E> {
             inbox,
             outbox,
             interruptions,
+            is_terminated,
             relays: Relays::new(console.clone())?,
             table: ProcessTable::default(),
             console,
@@ -116,6 +126,15 @@ impl<E: Send + 'static> Children<E> {
         move |event| drop(outbox.send(Wake::Other(event)))
     }
 
+    /// Lets other threads say that the starter is gone.
+    pub fn disconnector(&self) -> impl Fn() + Clone + Send + use<E> {
+        let (outbox, count) = (self.outbox.clone(), self.interruptions.clone());
+        move || {
+            count.fetch_add(1, Ordering::Relaxed);
+            let _ = outbox.send(Wake::Disconnected);
+        }
+    }
+
     /// How often the launcher has been asked to stop.
     pub fn interruptions(&self) -> usize {
         self.interruptions.load(Ordering::Relaxed)
@@ -126,10 +145,12 @@ impl<E: Send + 'static> Children<E> {
         self.running.values().map(|(id, _)| *id).chain(self.ended.iter().map(|ended| ended.id))
     }
 
-    /// Starts a child and relays its output.
+    /// Starts a rank and relays its output.
     pub fn spawn(&mut self, mut spec: Spec) -> io::Result<()> {
-        let tail = self.relays.connect(&mut spec.command, &spec.tag, spec.log.as_deref())?;
-        self.start(spec.id, spec.command, tail).map(drop)
+        let tail = self.relays.connect(&mut spec.command, spec.routes, spec.log.as_deref())?;
+        let child = self.start(spec.id, spec.command, tail)?;
+        self.table.started(spec.id, child.id());
+        Ok(())
     }
 
     /// Starts a child to talk to. Give its standard output to [`Children::relay`] afterwards.
@@ -141,7 +162,7 @@ impl<E: Send + 'static> Children<E> {
         let (output, its_stdout) = io::pipe()?;
         command.stdin(std::process::Stdio::piped()).stdout(its_stdout);
         let tail = self.relays.connect_stderr(&mut command)?;
-        let input = self.start(id, command, tail)?;
+        let input = self.start(id, command, tail)?.stdin.take();
         Ok((input.expect("standard input was piped"), output))
     }
 
@@ -150,11 +171,10 @@ impl<E: Send + 'static> Children<E> {
         self.relays.adopt_stdout(output)
     }
 
-    fn start(&mut self, id: usize, command: Command, tail: Tail) -> io::Result<Option<ChildStdin>> {
-        let mut child = spawn::spawn(command, self.file_limit)?;
+    fn start(&mut self, id: usize, command: Command, tail: Tail) -> io::Result<Child> {
+        let child = spawn::spawn(command, self.file_limit)?;
         self.running.insert(Pid::from_raw(child.id() as i32), (id, tail));
-        self.table.started(id, child.id());
-        Ok(child.stdin.take())
+        Ok(child)
     }
 
     /// Waits for the next thing to happen, or gives `None` at the deadline.
@@ -219,33 +239,6 @@ impl<E: Send + 'static> Children<E> {
         signals::send(&tree, Signal::SIGCONT);
     }
 
-    /// Sends `signal` to every descendant, and kills those that outlast `grace` or a second
-    /// Ctrl-C. Whatever else came meanwhile is kept for [`Children::next`], but for the exits.
-    /// Gives the ids of processes that could not be killed.
-    pub fn stop(&mut self, signal: Signal, grace: Duration) -> Vec<u32> {
-        let mut kept = Vec::new();
-        if self.reap() {
-            let tree = procfs::descendants(&[]);
-            signals::send(&tree, signal);
-            // A stopped process would not act on the signal.
-            signals::send(&tree, Signal::SIGCONT);
-        }
-        let start = Instant::now();
-        while self.reap() {
-            match self.receive(Some(start + grace)) {
-                Some(Wake::Signal(Signal::SIGCHLD)) => {}
-                Some(Wake::Signal(Signal::SIGINT)) if self.interruptions() > 1 => break,
-                Some(Wake::Orphaned) => break,
-                Some(wake) => kept.push(wake),
-                None => break,
-            }
-        }
-        let left = procfs::kill_descendants(&[], KILL_TIMEOUT, || self.reap());
-        self.ended.clear();
-        self.put_back(kept);
-        left
-    }
-
     /// Waits until all that ended children wrote has been passed on. A reader may take its time, as
     /// a pager does, so only `deadline` or a signal cuts this short.
     pub fn flush(&mut self, deadline: Option<Instant>) {
@@ -293,7 +286,10 @@ impl<E> Wake<E> {
     /// Whether this asks the launcher to stop.
     pub fn ends_the_launcher(&self) -> bool {
         use Signal::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-        matches!(self, Self::Orphaned | Self::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM))
+        matches!(
+            self,
+            Self::Orphaned | Self::Disconnected | Self::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM)
+        )
     }
 
     /// The signal that came. The death of the outer process counts as SIGKILL.

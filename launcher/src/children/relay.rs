@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 
 use super::console::{Console, Sink};
 use super::lines::Lines;
+use super::route::{Outlet, Route, open_log};
 
 /// How much of a failed child's standard error goes into the summary.
 const TAIL_LINES: usize = 20;
@@ -45,39 +46,40 @@ impl Relays {
     pub(super) fn connect(
         &mut self,
         command: &mut Command,
-        tag: &str,
+        [output, errors]: [Route; 2],
         log: Option<&Path>,
     ) -> io::Result<Tail> {
         let log = log.map(open_log).transpose()?;
         let Console { stdout, stderr, terminals, .. } = self.console.clone();
-        let (errors, its_stderr) = stream(terminals.stderr, tag)?;
-        if terminals.stdout.is_some() && terminals.stderr.is_some() {
+        let (from_stderr, its_stderr) = stream(terminals.stderr, &errors)?;
+        let are_watched = terminals.stdout.is_some() && terminals.stderr.is_some();
+        if are_watched && output.is_console_only() && errors.is_console_only() {
             // One terminal for both keeps a bar and the lines around it in order.
             command.stdout(its_stderr.try_clone()?);
         } else {
-            let (output, its_stdout) = stream(terminals.stdout, tag)?;
+            let (from_stdout, its_stdout) = stream(terminals.stdout, &output)?;
             command.stdout(its_stdout);
-            self.start(output, stdout, tag, log.clone())?;
+            self.start(from_stdout, stdout, output, log.clone())?;
         }
         command.stderr(its_stderr);
-        self.start(errors, stderr, tag, log)
+        self.start(from_stderr, stderr, errors, log)
     }
 
     pub(super) fn connect_stderr(&mut self, command: &mut Command) -> io::Result<Tail> {
-        let (errors, its_stderr) = stream(None, "")?;
+        let (errors, its_stderr) = io::pipe()?;
         command.stderr(its_stderr);
-        self.start(errors, self.console.stderr.clone(), "", None)
+        self.start(errors.into(), self.console.stderr.clone(), Route::plain(), None)
     }
 
     pub(super) fn adopt_stdout(&mut self, output: PipeReader) -> io::Result<()> {
-        self.start(output.into(), self.console.stdout.clone(), "", None).map(drop)
+        self.start(output.into(), self.console.stdout.clone(), Route::plain(), None).map(drop)
     }
 
     fn start(
         &mut self,
         stream: OwnedFd,
         sink: Arc<Sink>,
-        tag: &str,
+        route: Route,
         log: Option<Arc<Sink>>,
     ) -> io::Result<Tail> {
         if self.closing.1.is_none() {
@@ -90,8 +92,8 @@ impl Relays {
         let relay = Relay {
             stream,
             tail: tail.clone(),
-            shown: (Lines::new(tag), sink),
-            logged: log.map(|log| (Lines::new(""), log)),
+            shown: route.tag.as_deref().map(|tag| (Lines::new(tag), sink)),
+            files: route.open_files(log)?,
             console: self.console.clone(),
             closing: self.closing.0.clone(),
         };
@@ -117,19 +119,9 @@ impl Relays {
     }
 }
 
-fn open_log(path: &Path) -> io::Result<Arc<Sink>> {
-    let open = || {
-        path.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-        File::options().append(true).create(true).open(path)
-    };
-    match open() {
-        Ok(file) => Ok(Sink::new(path.display().to_string(), file, false)),
-        Err(error) => Err(io::Error::other(format!("cannot write {}: {error}", path.display()))),
-    }
-}
-
 /// The launcher's and the child's end of a new terminal or, failing that, of a pipe.
-fn stream(terminal: Option<(u16, u16)>, tag: &str) -> io::Result<(OwnedFd, OwnedFd)> {
+fn stream(terminal: Option<(u16, u16)>, route: &Route) -> io::Result<(OwnedFd, OwnedFd)> {
+    let tag = route.tag.as_deref().unwrap_or_default();
     let pseudo_terminal = |(rows, columns): (u16, u16)| -> nix::Result<_> {
         let ws_col = columns.saturating_sub(tag.len() as u16);
         let ends = openpty(&Winsize { ws_row: rows, ws_col, ws_xpixel: 0, ws_ypixel: 0 }, None)?;
@@ -140,7 +132,7 @@ fn stream(terminal: Option<(u16, u16)>, tag: &str) -> io::Result<(OwnedFd, Owned
         fcntl(&ends.slave, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
         Ok((ends.master, ends.slave))
     };
-    match terminal.map(pseudo_terminal) {
+    match terminal.filter(|_| route.is_console_only()).map(pseudo_terminal) {
         Some(Ok(ends)) => Ok(ends),
         _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into())),
     }
@@ -195,8 +187,8 @@ fn without_escapes(line: &str) -> String {
 struct Relay {
     stream: Arc<File>,
     tail: Tail,
-    shown: (Lines, Arc<Sink>),
-    logged: Option<(Lines, Arc<Sink>)>,
+    shown: Option<(Lines, Arc<Sink>)>,
+    files: Vec<Outlet>,
     console: Console,
     closing: Arc<PipeReader>,
 }
@@ -205,22 +197,27 @@ impl Relay {
     /// When the console's reader goes, the stream is closed, so the child learns it as it would
     /// without a launcher.
     fn run(mut self) {
-        let (is_sole, is_watched) = (self.console.is_sole, self.shown.1.is_terminal);
-        let mut is_open = true;
-        while is_open && !self.shown.1.is_closed() {
-            let may_be_prompt = (is_sole || is_watched) && self.shown.0.is_holding();
+        let (is_sole, mut is_open) = (self.console.is_sole, true);
+        while is_open && !self.shown.as_ref().is_some_and(|(_, sink)| sink.is_closed()) {
+            let may_be_prompt = (self.shown.as_ref())
+                .is_some_and(|(lines, sink)| (is_sole || sink.is_terminal) && lines.is_holding());
             let timeout = if may_be_prompt { PROMPT_DELAY_MS.into() } else { PollTimeout::NONE };
             let mut sources = [self.stream.as_fd(), self.closing.as_fd()]
                 .map(|source| PollFd::new(source, PollFlags::POLLIN));
-            if poll(&mut sources, timeout) == Ok(0) {
-                let (lines, sink) = &mut self.shown;
+            if poll(&mut sources, timeout) == Ok(0)
+                && let Some((lines, sink)) = &mut self.shown
+            {
                 report(&self.console, sink, sink.write(|screen| lines.show(screen)));
                 continue;
             }
             let is_closing = sources[1].any() == Some(true);
             is_open = self.tail.take_in() && !is_closing;
             let bytes = std::mem::take(&mut self.tail.taken.lock().backlog);
-            for (lines, sink) in self.logged.iter_mut().chain([&mut self.shown]) {
+            for file in &mut self.files {
+                let written = file.write(&bytes, !is_open, !is_sole);
+                report(&self.console, &file.sink, written);
+            }
+            if let Some((lines, sink)) = &mut self.shown {
                 let written = sink.write(|screen| {
                     lines.push(&bytes, screen);
                     if !is_open {

@@ -32,6 +32,11 @@ impl ProcessTable {
         processes
     }
 
+    pub(super) fn running_ranks(&self) -> Vec<usize> {
+        let table = self.0.lock();
+        table.values().filter(|it| it.state == State::Running).map(|it| it.rank).collect()
+    }
+
     pub(super) fn started(&self, rank: usize, pid: u32) {
         let mut table = self.0.lock();
         let restarts = table.get(&rank).map_or(0, |before| before.restarts + 1);

@@ -1,21 +1,24 @@
 //! One attempt at the job: a rendezvous, this host's ranks, and their end.
 
 use std::collections::BTreeSet;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use noderun_actors::procfs::host_name;
 use noderun_actors::profiling::Uploader;
-use noderun_actors::{Event, Failure, NodeId, Roster, System};
+use noderun_actors::{Event, Failure, Loss, NodeId, Role, Roster, System};
 
+use super::logs::ERROR_FILE;
 use super::ranks::Ranks;
-use super::setup::Setup;
+use super::setup::{Setup, Successor};
 use super::summary::{self, RankErrors};
 use super::traces;
+use crate::GracePeriods;
 use crate::children::{Children, Ended, Signal, Wake};
 use crate::error_file::ErrorFile;
 use crate::messages::failing_status;
-use crate::restart::{RankRestarts, restarts_job};
+use crate::restart::{RankRestarts, hosts_after_change, restarts_job};
 
 /// After a failure, ranks that embed noderun get an error from their call. They have this long to
 /// act on it before a signal comes.
@@ -33,6 +36,8 @@ enum Stop {
     Finished,
     Failed(Failure),
     Signalled(Signal),
+    /// The starter is gone.
+    Disconnected,
     /// Another host failed before the rendezvous, and has said why.
     Abandoned,
 }
@@ -51,17 +56,17 @@ pub struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    /// Gives the launcher's exit status, or nothing if another attempt is to follow.
+    /// Gives the launcher's exit status, or else what the next attempt needs.
     pub fn run(
         setup: &'a Setup,
         ranks: &'a mut Ranks,
         children: &'a mut Children<Message>,
-    ) -> Option<u8> {
+    ) -> ControlFlow<u8, Successor> {
         let system = match System::start(setup.node.clone()) {
             Ok(system) => system,
             Err(cause) => {
                 children.console.say(summary::failure(&cause, Vec::new(), setup));
-                return Some(failing_status(&cause));
+                return Break(failing_status(&cause));
             }
         };
         let table = children.table.clone();
@@ -89,7 +94,11 @@ impl<'a> Attempt<'a> {
         let (present, mut has_finished) = (self.setup.node.attempt, false);
         loop {
             match self.children.next(None) {
+                Some(Wake::Disconnected) => return Stop::Disconnected,
                 Some(wake) if wake.ends_the_launcher() => return Stop::Signalled(wake.signal()),
+                Some(Wake::Signal(signal)) if self.setup.config.stops_on(signal) => {
+                    return Stop::Signalled(signal);
+                }
                 Some(Wake::Signal(Signal::SIGTSTP)) => self.children.suspend(),
                 Some(Wake::Signal(signal)) => self.children.forward(signal),
                 Some(Wake::Ended(ended)) => self.handle_exit(ended),
@@ -145,8 +154,13 @@ impl<'a> Attempt<'a> {
             self.uploader = traces::open(&self.system, run_dir, self.ranks.range.clone());
         }
         for rank in self.ranks.range.clone() {
-            self.start(rank, self.setup.node.attempt);
+            self.start(rank, self.job_restarts());
         }
+    }
+
+    /// How often the job has been started again after a failure, perhaps before this host came.
+    fn job_restarts(&self) -> u32 {
+        self.roster.as_ref().map_or(0, |roster| roster.restarts).max(self.setup.restarts)
     }
 
     fn start(&mut self, rank: usize, restarts: u32) {
@@ -202,39 +216,63 @@ impl<'a> Attempt<'a> {
         }
     }
 
-    fn end(mut self, stop: Stop) -> Option<u8> {
+    fn end(mut self, stop: Stop) -> ControlFlow<u8, Successor> {
         let stopped = self.children.running().collect();
-        let mut grace = self.setup.config.grace_period;
-        let (cause, signal) = match stop {
-            Stop::Abandoned => return Some(1),
-            Stop::Finished => (None, Signal::SIGTERM),
+        let is_leaving = matches!(stop, Stop::Signalled(_) | Stop::Disconnected);
+        let usual = self.setup.config.grace;
+        let long = GracePeriods::both(usual.after_signal);
+        let (cause, signal, grace) = match stop {
+            Stop::Abandoned => return Break(1),
+            Stop::Finished => (None, Signal::SIGTERM, usual),
             Stop::Signalled(signal) => {
-                grace *= u32::from(signal != Signal::SIGKILL);
-                (Some(self.withdraw(signal)), signal)
+                let own = Failure::Interrupted { host: host_name(), signal: signal as i32 };
+                let is_killed = signal == Signal::SIGKILL;
+                let grace = if is_killed { GracePeriods::both(Duration::ZERO) } else { long };
+                (Some(self.withdraw(own)), signal, grace)
+            }
+            Stop::Disconnected => {
+                (Some(self.withdraw(self.disconnection())), Signal::SIGTERM, usual)
             }
             Stop::Failed(cause @ Failure::Interrupted { signal, .. }) => {
-                let signal =
-                    Signal::try_from(signal).ok().filter(|&signal| signal != Signal::SIGKILL);
-                (Some(cause), signal.unwrap_or(Signal::SIGTERM))
+                match Signal::try_from(signal) {
+                    Ok(Signal::SIGKILL) | Err(_) => (Some(cause), Signal::SIGTERM, usual),
+                    Ok(signal) => (Some(cause), signal, long),
+                }
             }
             Stop::Failed(cause) => {
                 self.let_members_react(&cause);
-                (Some(cause), Signal::SIGTERM)
+                let grace = if matches!(cause, Failure::Newcomer { .. }) { long } else { usual };
+                (Some(cause), Signal::SIGTERM, grace)
             }
         };
-        let left = self.children.stop(signal, grace);
-        if !left.is_empty() {
-            self.children.console.say(format!(
-                "noderun: warning: processes {left:?} outlast SIGKILL; a device or a mount may hang"
-            ));
-        }
+        self.children.stop(signal, grace);
         self.deliver_profile();
         self.system.leave();
-        cause.map_or(Some(0), |cause| self.conclude(&cause, stopped))
+        if let Some(cause) = cause {
+            return self.conclude(&cause, stopped, is_leaving);
+        }
+        if self.roster.is_none() {
+            self.children.console.say("noderun: the job has finished without this host");
+        }
+        Break(0)
+    }
+
+    fn disconnection(&self) -> Failure {
+        Failure::Lost {
+            members: vec![self.system.id()],
+            who: format!("the launcher on {}", host_name()),
+            ranks: self.ranks.range.clone().collect(),
+            how: Loss::Other("lost its connection to the noderun that started it".into()),
+        }
     }
 
     /// Tells of the attempt's first cause, apart from all that followed, and decides on a restart.
-    fn conclude(mut self, cause: &Failure, stopped: Vec<usize>) -> Option<u8> {
+    fn conclude(
+        mut self,
+        cause: &Failure,
+        stopped: Vec<usize>,
+        is_leaving: bool,
+    ) -> ControlFlow<u8, Successor> {
         for rank in self.ranks.range.clone() {
             self.errors.collect(rank, self.setup);
         }
@@ -243,22 +281,45 @@ impl<'a> Attempt<'a> {
         let has_reader = console.stdout_failure().is_none();
         if status == 128 + Signal::SIGPIPE as u8 && !has_reader {
             // As with `| head`: the reader has all that it wanted.
-            return Some(if self.setup.config.built_in().is_some() { 0 } else { status });
+            return Break(if self.setup.config.built_in().is_some() { 0 } else { status });
         }
         self.errors.print(Some(cause), console);
-        let (number, most) = (self.setup.node.attempt, self.setup.config.max_restarts);
-        let restarts =
-            self.roster.as_ref().is_some_and(|job| restarts_job(cause, job, number, most))
-                && self.children.interruptions() == 0
-                && has_reader;
+        let may_go_on = !is_leaving && self.children.interruptions() == 0 && has_reader;
+        let next = self.successor(cause).filter(|_| may_go_on);
         if self.speaks(if let Failure::Lost { members, .. } = cause { members } else { &[] }) {
-            console.say(summary::failure(cause, stopped, self.setup));
-            if restarts {
-                console
-                    .say(format!("noderun: starting all ranks again ({} of {most})", number + 1));
-            }
+            let most = self.setup.config.max_restarts;
+            console.say(match &next {
+                None => summary::failure(cause, stopped, self.setup),
+                Some(Successor { restarts, .. }) if *restarts > self.job_restarts() => format!(
+                    "{}\nnoderun: starting all ranks again ({restarts} of {most})",
+                    summary::failure(cause, stopped, self.setup)
+                ),
+                Some(_) => format!("noderun: starting all ranks again, since {cause}"),
+            });
         }
-        (!restarts).then_some(status)
+        if let (Failure::Exited { rank, .. }, None) = (cause, &next)
+            && let Err(error) = self.ranks.logs.pass_error_up(*rank)
+        {
+            console.say(format_args!("noderun: warning: cannot write {ERROR_FILE}: {error}"));
+        }
+        next.map_or(Break(status), Continue)
+    }
+
+    /// The attempt that follows this one, if the job meets again after `cause`.
+    fn successor(&self, cause: &Failure) -> Option<Successor> {
+        let (config, roster) = (self.setup.config, self.roster.as_ref()?);
+        let restarts = self.job_restarts();
+        let Role::Launcher { node_rank, .. } = roster.member(self.system.id())?.role else {
+            return None;
+        };
+        let (restarts, hosts) = match config.min_nodes.and(hosts_after_change(cause, roster)) {
+            Some(hosts) => (restarts, hosts),
+            None if restarts_job(cause, roster, restarts, config.max_restarts) => {
+                (restarts + 1, roster.launchers().count())
+            }
+            None => return None,
+        };
+        Some(Successor { restarts, node_rank: Some(node_rank), hosts })
     }
 
     /// Where all launchers print to one place, the first that is not `lost` speaks for all.
@@ -268,17 +329,20 @@ impl<'a> Attempt<'a> {
         !self.setup.shares_output() || first.is_none_or(|first| first.id == self.system.id())
     }
 
-    /// Ends the job because of a signal. An elastic job only loses this host, unless it was Ctrl-C.
-    fn withdraw(&self, signal: Signal) -> Failure {
-        let own = Failure::Interrupted { host: host_name(), signal: signal as i32 };
-        if self.setup.config.is_elastic() && signal != Signal::SIGINT {
+    /// Ends the job for a cause of this launcher's `own`, and gives the job's first cause. An
+    /// elastic job only loses this host, unless it was Ctrl-C.
+    fn withdraw(&self, own: Failure) -> Failure {
+        let is_ctrl_c =
+            matches!(own, Failure::Interrupted { signal, .. } if signal == Signal::SIGINT as i32);
+        if self.setup.config.is_elastic() && !is_ctrl_c {
             self.system.leave();
             return own;
         }
         self.system.fail(own.clone());
         let first =
             self.system.wait_for(Instant::now() + TIME_TO_REACT, |view| view.failure.clone());
-        first.unwrap_or(own)
+        // The others may go on after a change of hosts, and this launcher may not.
+        first.filter(|_| self.setup.config.min_nodes.is_none()).unwrap_or(own)
     }
 
     fn let_members_react(&mut self, cause: &Failure) {

@@ -1,11 +1,15 @@
 //! One host's launcher: checks its part of the job, starts its ranks, and sees them to their end.
 
 mod attempt;
+mod logs;
 mod position;
 mod ranks;
 pub mod setup;
 mod summary;
 mod traces;
+mod variables;
+
+use std::ops::ControlFlow;
 
 use anyhow::Result;
 use noderun_actors::Secret;
@@ -17,7 +21,7 @@ use crate::children::{Children, Console, Terminals};
 use crate::ssh::remote;
 use crate::{BadUsage, LaunchConfig};
 
-/// Runs this host's part of the job, as often as `--max-restarts` allows.
+/// Runs this host's part of the job, again after each restart or change of hosts.
 pub fn run(config: &LaunchConfig) -> Result<u8> {
     let mut setup = Setup::new(config, || Ok(Secret::load()?)).map_err(BadUsage)?;
     let terminals =
@@ -28,7 +32,8 @@ pub fn run(config: &LaunchConfig) -> Result<u8> {
     if setup.assignment.is_some() {
         let send = children.sender();
         let abandon = move || send(Message::Abandon);
-        let Some((rendezvous, input)) = remote::await_start(&config.settings, abandon)? else {
+        let started = remote::await_start(&config.settings, abandon, children.disconnector())?;
+        let Some((rendezvous, input)) = started else {
             return Ok(1);
         };
         setup.meet_at(rendezvous);
@@ -36,9 +41,9 @@ pub fn run(config: &LaunchConfig) -> Result<u8> {
     }
 
     loop {
-        if let Some(status) = Attempt::run(&setup, &mut ranks, &mut children) {
-            return children.finish(Ok(status));
+        match Attempt::run(&setup, &mut ranks, &mut children) {
+            ControlFlow::Break(status) => return children.finish(Ok(status)),
+            ControlFlow::Continue(next) => setup.advance(next),
         }
-        setup.node.attempt += 1;
     }
 }

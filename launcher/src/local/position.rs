@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use noderun_actors::environment::{self, Address, Dmlc, DmlcRole, Kind, Outer, Variables};
 use noderun_actors::topology::Survey;
+use noderun_actors::{Dynamic, HostRange};
 
 use crate::ssh::protocol::Assignment;
-use crate::{LaunchConfig, PerNode};
+use crate::{Backend, LaunchConfig, PerNode};
 
 /// What `--master-addr` alone implies, as in torchrun.
 const DEFAULT_MASTER_PORT: u16 = 29500;
@@ -14,7 +15,10 @@ const DEFAULT_MASTER_PORT: u16 = 29500;
 pub struct HostPosition {
     /// `None` leaves it to the rendezvous.
     pub node_rank: Option<usize>,
+    /// The hosts, or the most of them.
     pub nnodes: usize,
+    /// Set if the rendezvous numbers the hosts, and takes `node_rank` as a wish.
+    pub dynamic: Option<Dynamic>,
     pub world_size: Option<usize>,
     /// The number of ranks here, unless it is this host's share of `world_size`.
     pub slots: Option<usize>,
@@ -34,6 +38,7 @@ impl HostPosition {
         variables: &Variables,
         survey: &Survey,
     ) -> Result<Self> {
+        config.check_host_range()?;
         let mut position = Self {
             node_rank: config.node_rank,
             nnodes: config.nnodes.unwrap_or(1),
@@ -46,22 +51,30 @@ impl HostPosition {
         let is_nested = variables.has(environment::LAUNCHER);
         if let Some(Assignment { node_rank, nnodes, slots, .. }) = assignment {
             (position.node_rank, position.nnodes) = (Some(node_rank), nnodes);
+            if config.min_nodes.is_some() {
+                position.make_dynamic(config, Some(node_rank == 0), Some(nnodes));
+            }
             position.slots = slots.or(position.slots);
             if position.rendezvous.is_empty() {
                 position.rendezvous = environment::rendezvous(variables, None, &config.settings)?;
             }
         } else if config.standalone {
             ensure!(
-                position.nnodes == 1,
+                config.allows_hosts(1),
                 "--standalone means one host, but --nnodes is {}",
                 position.nnodes
             );
+            position.nnodes = 1;
             position.rendezvous.clear();
         } else if !is_nested {
             position.follow_environment(config, variables, survey)?;
         }
         if assignment.is_none() {
             position.find_rendezvous(config, variables, is_nested)?;
+            if config.backend == Some(Backend::C10d) || config.min_nodes.is_some() {
+                let started = position.outer.as_ref().map(|outer| outer.world_size);
+                position.make_dynamic(config, config.is_host, started);
+            }
             position.find_node_rank(config, variables)?;
         }
         let is_found = !position.rendezvous.is_empty() || position.dmlc.is_some();
@@ -73,6 +86,28 @@ impl HostPosition {
         position.job_name = environment::job_name(chosen, position.outer.as_ref());
         position.check_counts()?;
         Ok(position)
+    }
+
+    /// Leaves the node ranks to the rendezvous, at which `expected` hosts are known to meet.
+    fn make_dynamic(
+        &mut self,
+        config: &LaunchConfig,
+        is_host: Option<bool>,
+        expected: Option<usize>,
+    ) {
+        if self.nnodes == 1 && (config.min_nodes.is_none() || config.standalone) {
+            self.node_rank = None;
+            return;
+        }
+        let last_call = config.last_call;
+        let host_range = config.min_nodes.map(|min_nodes| HostRange {
+            min_nodes,
+            last_call,
+            expected,
+            restarts: 0,
+        });
+        self.nnodes = config.nnodes.unwrap_or(self.nnodes);
+        self.dynamic = Some(Dynamic { is_host, host_range });
     }
 
     /// Takes from BytePS's variables or an outer launcher's what the options leave open.
@@ -109,8 +144,7 @@ impl HostPosition {
             Ok(Some(Outer { kind: Kind::Torchrun, .. })) | Err(_) if is_sized => None,
             found => found?,
         };
-        let is_whole_job =
-            |outer: &Outer| config.nnodes.is_none_or(|nnodes| nnodes == outer.world_size);
+        let is_whole_job = |outer: &Outer| config.allows_hosts(outer.world_size);
         if let Some(outer) = outer.filter(|outer| outer.world_size > 1 && is_whole_job(outer)) {
             (self.node_rank, self.nnodes) = (self.node_rank.or(Some(outer.rank)), outer.world_size);
             self.outer = Some(outer);
@@ -133,6 +167,14 @@ impl HostPosition {
         if self.rendezvous.is_empty() && !config.standalone && !is_nested {
             self.rendezvous =
                 environment::rendezvous(variables, self.outer.as_ref(), &config.settings)?;
+        }
+        // Older versions of Kubeflow count the pods in `PET_NNODES`, and name no `PET_MASTER_ADDR`.
+        if let Some(host) = variables.get("MASTER_ADDR").filter(|_| variables.has("PET_NNODES"))
+            && self.nnodes > 1
+            && self.rendezvous.is_empty()
+        {
+            let port = variables.port("MASTER_PORT")?.unwrap_or(DEFAULT_MASTER_PORT);
+            self.rendezvous.push(Address::new(host, port));
         }
         if self.nnodes == 1 {
             self.rendezvous.retain(|address| address.port != 0);
@@ -159,11 +201,16 @@ impl HostPosition {
                 if nnodes == 1 { Some(0) } else { variables.number("JOB_COMPLETION_INDEX")? };
         }
         match self.node_rank {
+            _ if self.dynamic.is_some() => Ok(()),
+            None if config.backend == Some(Backend::Static) => {
+                self.node_rank = Some(0);
+                Ok(())
+            }
             // An elastic job takes further hosts once it runs.
             Some(rank) if rank >= nnodes && !config.is_elastic() => {
                 bail!("the node rank is {rank}, but --nnodes is {nnodes}; hosts count from 0")
             }
-            None if !config.numbers_hosts => bail!(
+            None => bail!(
                 "--nnodes is {nnodes}, so each launcher needs its own --node-rank, from 0 to {}",
                 nnodes - 1
             ),

@@ -1,8 +1,7 @@
 //! What each of this host's ranks starts with: its variables, CPUs, input and log.
 
-use std::collections::HashMap;
 use std::ffi::OsString;
-use std::io::PipeReader;
+use std::io::{self, IsTerminal, PipeReader};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -12,9 +11,10 @@ use anyhow::{Context, Result};
 use noderun_actors::topology::HostPlan;
 use noderun_actors::{Member, Role, Roster, System, environment};
 
+use super::logs::{self, RankLogs, Writer};
 use super::setup::{LOGS, Setup};
+use super::variables;
 use crate::children::{Console, Spec};
-use crate::ports;
 
 /// What lasts from one attempt to the next.
 #[derive(Default)]
@@ -28,6 +28,10 @@ pub struct Ranks {
     pub input: Option<PipeReader>,
     /// The ranks of this host.
     pub range: Range<usize>,
+    /// The `ROLE_RANK` of the first of them.
+    first_role_rank: usize,
+    run_id: String,
+    pub logs: RankLogs,
     /// The variables that all of them get.
     shared: Vec<(OsString, OsString)>,
 }
@@ -41,7 +45,8 @@ impl Ranks {
             std::fs::create_dir_all(&logs)
                 .with_context(|| format!("--run-dir: cannot make {}", logs.display()))?;
         }
-        Ok(Self { plan, run_dir: setup.run_dir.map(Path::to_owned), ..Self::default() })
+        let logs = RankLogs::prepare(&setup.config.logs)?;
+        Ok(Self { plan, logs, run_dir: setup.run_dir.map(Path::to_owned), ..Self::default() })
     }
 
     /// Takes up the place that the rendezvous gave this launcher.
@@ -80,24 +85,9 @@ impl Ranks {
             self.run_dir = Some(environment::new_run_dir(&name, roster.founded_unix_s, roster.job));
         }
 
-        let (master_addr, master_port) = master(setup, system, roster)?;
-        let (_, neighbours) = setup.position.neighbours();
-        let (group_rank, groups) = match setup.position.outer {
-            Some(_) => host_among_hosts(roster, system),
-            None => (*node_rank, roster.seats.len()),
-        };
-        let run_id = Some(setup.node.job_name.clone()).filter(|name| !name.is_empty());
-        let torchruns = [
-            ("WORLD_SIZE", roster.world_size.to_string()),
-            ("ROLE_WORLD_SIZE", roster.world_size.to_string()),
-            ("LOCAL_WORLD_SIZE", (neighbours * ranks.len()).to_string()),
-            ("GROUP_RANK", group_rank.to_string()),
-            ("GROUP_WORLD_SIZE", groups.to_string()),
-            ("MASTER_ADDR", master_addr),
-            ("MASTER_PORT", master_port.to_string()),
-            ("TORCHELASTIC_MAX_RESTARTS", setup.config.max_restarts.to_string()),
-            ("TORCHELASTIC_RUN_ID", run_id.unwrap_or_else(|| format!("{:016x}", roster.job))),
-        ];
+        let torchruns = variables::of_host(setup, system, roster, *node_rank)?;
+        self.run_id = variables::run_id(setup, roster);
+        self.first_role_rank = variables::ranks_in_role(roster, *node_rank, ranks.start);
         let own = environment::for_child(&setup.node, system.address());
         self.shared.clear();
         // Python holds back what it writes to a pipe.
@@ -105,7 +95,7 @@ impl Ranks {
             self.shared.push(("PYTHONUNBUFFERED".into(), "1".into()));
         }
         self.shared.extend(setup.exported.iter().cloned());
-        self.shared.extend(torchruns.map(|(name, value)| (name.into(), value.into())));
+        self.shared.extend(torchruns.into_iter().map(|(name, value)| (name.into(), value.into())));
         self.shared.extend(own.into_iter().map(|(name, value)| (name.into(), value.into())));
         self.shared.extend(
             setup.config.bind.iter().map(|bind| ("NODERUN_BIND".into(), bind.to_string().into())),
@@ -119,63 +109,45 @@ impl Ranks {
     }
 
     /// How to start `rank`, which has been restarted this often.
-    pub fn spec(&self, setup: &Setup, rank: usize, restarts: u32) -> Result<Spec> {
-        let (index, (place, neighbours)) = (rank - self.range.start, setup.position.neighbours());
+    pub fn spec(&mut self, setup: &Setup, rank: usize, restarts: u32) -> Result<Spec> {
+        let (config, index) = (setup.config, rank - self.range.start);
+        let (place, neighbours) = setup.local_neighbours(self.range.len());
         let local_rank = place * self.range.len() + index;
-        let mut command = setup.program.command();
+        let mut command = setup.program.command_for(local_rank);
         command.envs(self.shared.iter().cloned());
-        let numbers = [("RANK", rank), ("ROLE_RANK", rank), ("LOCAL_RANK", local_rank)];
+        let numbers = [
+            ("RANK", rank),
+            ("ROLE_RANK", self.first_role_rank + index),
+            ("LOCAL_RANK", if config.virtual_local_rank { 0 } else { local_rank }),
+        ];
         command.envs(numbers.map(|(name, number)| (name, number.to_string())));
         command.env("TORCHELASTIC_RESTART_COUNT", restarts.to_string());
+        if config.virtual_local_rank {
+            command.env("CUDA_VISIBLE_DEVICES", setup.sole_device(local_rank)?);
+        }
         if setup.position.dmlc.is_some() {
             command.env("BYTEPS_LOCAL_RANK", local_rank.to_string());
             command.env("BYTEPS_LOCAL_SIZE", (neighbours * self.range.len()).to_string());
         }
-        command.stdin(match &self.input {
-            _ if rank != 0 => Stdio::null(),
-            Some(input) => input.try_clone()?.into(),
-            None => Stdio::inherit(),
-        });
+        command.stdin(self.input_of(setup, rank)?);
         if let Some(plan) = &self.plan {
             plan.apply(self.first_place + index, &mut command);
         }
-        let tag = if setup.config.tag_output { format!("[{rank}] ") } else { String::new() };
-        Ok(Spec { id: rank, command, tag, log: setup.log(rank) })
+        let tag = if config.tag_output { format!("[{rank}] ") } else { String::new() };
+        let role = config.role.unwrap_or(variables::DEFAULT_ROLE);
+        let writer = Writer { run_id: &self.run_id, role, rank, local_rank, restarts };
+        let (routes, error_file) = self.logs.open(&config.logs, &writer, &tag)?;
+        command.env(logs::ERROR_FILE, error_file);
+        Ok(Spec { id: rank, command, routes, log: setup.log(rank) })
     }
-}
 
-/// This host's place among the job's hosts, and their number, where each may have several launchers.
-fn host_among_hosts(roster: &Roster, system: &System) -> (usize, usize) {
-    let (mut places, mut own) = (HashMap::new(), 0);
-    for launcher in roster.launchers() {
-        let next = places.len();
-        let place = *places.entry(launcher.contact.host).or_insert(next);
-        if launcher.id == system.id() {
-            own = place;
-        }
+    fn input_of(&self, setup: &Setup, rank: usize) -> io::Result<Stdio> {
+        // Python's debugger may stop in any rank. Input from a file or a pipe is not for sharing.
+        let is_shared = setup.program.is_torchruns && io::stdin().is_terminal();
+        Ok(match &self.input {
+            Some(input) if rank == 0 => input.try_clone()?.into(),
+            None if rank == 0 || is_shared => Stdio::inherit(),
+            _ => Stdio::null(),
+        })
     }
-    (own, places.len())
-}
-
-/// Where a PyTorch program's rank 0 may listen, and the others reach it.
-fn master(setup: &Setup, system: &System, roster: &Roster) -> Result<(String, u16)> {
-    // A starter lists guesses at host 0's address, and a scheduler need not be on host 0 at all.
-    let is_guessed = setup.assignment.is_some() && setup.config.rendezvous.is_empty();
-    let first_host = || Some(roster.launchers().next()?.contact.ips.first()?.to_string());
-    let host = match setup.position.rendezvous.first() {
-        None => None,
-        Some(_) if roster.members[0].ranks().is_empty() => first_host(),
-        Some(_) if is_guessed => system
-            .view()
-            .rendezvous
-            .map(|at| at.ip().to_canonical().to_string())
-            .or_else(first_host),
-        Some(address) => Some(address.host.clone()),
-    };
-    let host = setup.config.master_addr.map(String::from).or(host);
-    let host = host.unwrap_or_else(|| system.address().ip().to_string());
-    // No other job can pick the launcher's own number, which it holds over UDP.
-    let own = system.address().port();
-    let port = setup.master_port().or_else(|| ports::check_tcp(own).is_ok().then_some(own));
-    Ok((host, port.map_or_else(|| ports::free_for_both(&setup.node.settings), Ok)?))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use noderun_actors::environment::{Address, Kind, Variables};
-use noderun_actors::topology::{PlanRequest, Source, Survey};
+use noderun_actors::topology::{self, Bind, PlanRequest, Source, Survey};
 use noderun_actors::{Config, Seat, Secret, profiling};
 
 use super::position::HostPosition;
@@ -28,6 +28,17 @@ pub struct Setup<'a> {
     /// The run folder, if the user named one.
     pub run_dir: Option<&'a Path>,
     pub exported: Vec<(OsString, OsString)>,
+    /// How often the job has been started again after a failure.
+    pub restarts: u32,
+}
+
+/// What one attempt hands on to the next.
+pub struct Successor {
+    pub restarts: u32,
+    /// This launcher's node rank, which it would like to keep.
+    pub node_rank: Option<usize>,
+    /// How many hosts are to meet.
+    pub hosts: usize,
 }
 
 impl<'a> Setup<'a> {
@@ -41,7 +52,7 @@ impl<'a> Setup<'a> {
         let survey = Survey::new(&source).map_err(anyhow::Error::msg)?;
         let assignment = config.assignment.map(serde_json::from_str).transpose()?;
         let position = HostPosition::new(config, assignment, &Variables::current(), &survey)?;
-        let HostPosition { node_rank, nnodes, world_size, slots, .. } = position;
+        let HostPosition { node_rank, nnodes, world_size, slots, dynamic, .. } = position;
         let mut settings = config.settings.clone();
         if let Some(dmlc) = &position.dmlc {
             (settings.servers, settings.scheduler) = (dmlc.servers, dmlc.scheduler.is_some());
@@ -55,9 +66,7 @@ impl<'a> Setup<'a> {
             exported_path.or_else(|| std::env::var_os("PATH")).unwrap_or("/usr/bin:/bin".into());
         let mut program = match &config.workload {
             Workload::BuiltIn(job) => Program::noderun(job.words)?,
-            &Workload::Program { words, is_module, no_python } => {
-                Program::find(words, is_module, no_python, &path)?
-            }
+            &Workload::Program { words, python } => Program::find(words, python, &path)?,
         };
         if config.gdb {
             program = program.under_gdb(&path)?;
@@ -74,12 +83,71 @@ impl<'a> Setup<'a> {
             job_name: position.job_name.clone(),
             rendezvous: position.rendezvous.iter().map(Address::to_string).collect(),
             master_port: config.master_port,
+            role_name: config.role.map(String::from),
             settings,
-            ..Config::new(Seat::Launcher { node_rank, nnodes, world_size, slots }, secret)
+            ..Config::new(Seat::Launcher { node_rank, nnodes, world_size, slots, dynamic }, secret)
         };
-        let setup = Self { config, program, position, node, survey, assignment, run_dir, exported };
+        let setup = Self {
+            config,
+            program,
+            position,
+            node,
+            survey,
+            assignment,
+            run_dir,
+            exported,
+            restarts: 0,
+        };
         setup.check_master_port()?;
+        if let Some(count) = setup.position.local_size().filter(|_| config.virtual_local_rank) {
+            setup.sole_device(setup.local_neighbours(count).1 * count - 1)?;
+        }
         Ok(setup)
+    }
+
+    /// Prepares the next attempt.
+    pub fn advance(&mut self, next: Successor) {
+        self.node.attempt += 1;
+        self.restarts = next.restarts;
+        if let Seat::Launcher { node_rank, dynamic: Some(dynamic), .. } = &mut self.node.seat {
+            *node_rank = next.node_rank;
+            if let Some(range) = &mut dynamic.host_range {
+                (range.expected, range.restarts) = (Some(next.hosts), next.restarts);
+            }
+        }
+    }
+
+    /// A variable's value for the ranks, unless the launcher sets it.
+    pub fn variable(&self, name: &str) -> Option<OsString> {
+        let exported = self.exported.iter().rfind(|(exported, _)| exported == name);
+        exported.map(|(_, value)| value.clone()).or_else(|| std::env::var_os(name))
+    }
+
+    /// Whether `srun` has given this launcher devices of its own, for its `count` ranks.
+    pub fn has_own_devices(&self, count: usize) -> bool {
+        let (outer, variables) = (self.position.outer.as_ref(), &self.survey.variables);
+        outer.is_some_and(|outer| topology::has_own_devices(outer, count, variables))
+    }
+
+    /// This launcher's place among those whose ranks share one series of local ranks, and their
+    /// number. A program opens the device at its local rank, so own devices mean an own series.
+    pub fn local_neighbours(&self, count: usize) -> (usize, usize) {
+        if self.has_own_devices(count) { (0, 1) } else { self.position.neighbours() }
+    }
+
+    /// The one GPU that `--virtual-local-rank` lets a rank see.
+    pub fn sole_device(&self, local_rank: usize) -> Result<String> {
+        let Some(list) = self.variable("CUDA_VISIBLE_DEVICES") else {
+            return Ok(local_rank.to_string());
+        };
+        let list = list.to_string_lossy();
+        let entry = list.split(',').nth(local_rank).with_context(|| {
+            format!(
+                "--virtual-local-rank: CUDA_VISIBLE_DEVICES={list} has no GPU for local rank \
+                 {local_rank}; start one rank for each GPU"
+            )
+        })?;
+        Ok(entry.trim().into())
     }
 
     /// The plan to ask for with `count` ranks here, and the first of its places that they take.
@@ -89,8 +157,12 @@ impl<'a> Setup<'a> {
             (place, launchers @ 2..) if !self.survey.is_bound() => (place, launchers),
             _ => (0, 1),
         };
-        let (bind, ranks) =
-            (self.config.bind.clone().unwrap_or_default(), launchers.saturating_mul(count));
+        let bind = match self.config.bind.clone().unwrap_or_default() {
+            // Launchers that see different devices would work out different plans.
+            Bind::Auto if launchers > 1 && self.has_own_devices(count) => Bind::None,
+            bind => bind,
+        };
+        let ranks = launchers.saturating_mul(count);
         (PlanRequest { bind, ranks, is_shared: launchers > 1 }, place * count)
     }
 
@@ -128,8 +200,9 @@ impl<'a> Setup<'a> {
     fn check_master_port(&self) -> Result<()> {
         // torchrun listens there itself, on its workers' behalf.
         let is_torchruns = self.position.is_under(Kind::Torchrun);
-        let is_used_here =
-            self.config.built_in().is_none() && self.position.node_rank == Some(0) && !is_torchruns;
+        // A newcomer may call itself 0 while the real host 0 runs.
+        let is_first = self.position.node_rank == Some(0) && self.config.min_nodes.is_none();
+        let is_used_here = self.config.built_in().is_none() && is_first && !is_torchruns;
         match self.master_port().filter(|_| is_used_here && !self.node.settings.scheduler) {
             Some(port) => ports::check_tcp(port).with_context(|| {
                 format!("TCP port {port} is to be MASTER_PORT; choose another, or stop what holds this one")

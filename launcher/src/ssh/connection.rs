@@ -49,14 +49,15 @@ impl Shell {
     }
 
     fn is_here(&self, host: &HostEntry) -> bool {
-        host.user.is_none() && self.here.iter().any(|name| name.eq_ignore_ascii_case(&host.name))
+        let is_plain = host.user.is_none() && host.port.is_none();
+        is_plain && self.here.iter().any(|name| name.eq_ignore_ascii_case(&host.name))
     }
 
     pub fn describe(&self, host: &HostEntry) -> String {
         if self.is_here(host) {
             return "this host".into();
         }
-        format!("{} {}", program::quoted(&self.words), host.destination())
+        format!("{} {}", program::quoted(&self.words), host.ssh_words().join(" "))
     }
 
     pub fn command(&self, host: &HostEntry) -> Result<Command> {
@@ -68,7 +69,7 @@ impl Shell {
         if self.words[0].rsplit('/').next() == Some("ssh") {
             command.arg("-T").args(SSH_OPTIONS.into_iter().flat_map(|option| ["-o", option]));
         }
-        command.arg(host.destination()).arg(&self.remote_command);
+        command.args(host.ssh_words()).arg(&self.remote_command);
         Ok(command)
     }
 }

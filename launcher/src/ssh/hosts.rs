@@ -19,6 +19,12 @@ pub struct HostEntry {
     pub name: String,
     /// How many ranks it has room for, if the list says.
     pub slots: Option<usize>,
+    /// Open MPI's `port=`: where its sshd listens.
+    pub port: Option<u16>,
+    /// MPICH's `ifhn=`: the name or address at which the other hosts reach it.
+    pub advertise: Option<String>,
+    /// MPICH's `binding=`, which names a policy of Hydra's.
+    pub has_binding: bool,
 }
 
 /// Reads `A,B:4`.
@@ -41,10 +47,15 @@ fn parse_file(bytes: &[u8]) -> Result<Vec<HostEntry>> {
     let text = decode_text(bytes.into(), Fallback::Utf16);
     // Files that were joined have byte order marks in the middle.
     let text = text.replace('\u{feff}', "").replace("\r\n", "\n");
-    let entries = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or("").trim());
+    let entries = text.split(['\n', '\r']).map(without_comment);
     merge(entries.zip(1..).filter(|(entry, _)| !entry.is_empty()).map(|(entry, number)| {
         HostEntry::parse(entry).with_context(|| format!("line {number}, {entry:.80?}"))
     }))
+}
+
+fn without_comment(line: &str) -> &str {
+    let end = [line.find('#'), line.find("//")].into_iter().flatten().min();
+    line[..end.unwrap_or(line.len())].trim()
 }
 
 /// Adds up the slots of a host that is named again: batch systems write a line per slot.
@@ -52,7 +63,9 @@ fn merge(entries: impl Iterator<Item = Result<HostEntry>>) -> Result<Vec<HostEnt
     let (mut hosts, mut places) = (Vec::<HostEntry>::new(), HashMap::new());
     for entry in entries {
         let entry = entry?;
-        let place = *places.entry(entry.name.to_ascii_lowercase()).or_insert(hosts.len());
+        // Containers on one machine differ only in their ports.
+        let key = (entry.name.to_ascii_lowercase(), entry.port);
+        let place = *places.entry(key).or_insert(hosts.len());
         match hosts.get_mut(place) {
             Some(host) => {
                 ensure!(host.user == entry.user, "{} is listed with two users", host.name);
@@ -75,30 +88,48 @@ impl HostEntry {
             Some((name, slots)) if address(place).is_none() => (name, Some(slot_count(slots)?)),
             _ => (place, None),
         };
+        let (mut port, mut advertise, mut has_binding) = (None, None, false);
         while let [key, "=", value, others @ ..] = rest {
-            match &key.to_ascii_lowercase()[..] {
+            match &key.to_ascii_lowercase().replace('-', "_")[..] {
                 "slots" | "slot" | "cpu" | "count" => {
                     ensure!(slots.is_none(), "it gives the number of slots twice");
                     slots = Some(slot_count(value)?);
                 }
-                "user" | "username" => user = Some(value),
+                "user" | "username" | "user_name" => user = Some(value),
+                "port" => {
+                    let number = value.parse().ok().filter(|&number| number != 0);
+                    port = Some(number.with_context(|| format!("{value:?} is no port"))?);
+                }
+                "ifhn" => advertise = Some(host_name(value)?),
+                "binding" => has_binding = true,
                 // A cap on oversubscription, and noderun never starts more ranks than slots.
-                "max_slots" | "max-slots" => drop(slot_count(value)?),
+                "max_slots" | "slots_max" | "max_cpu" | "cpu_max" | "max_count" | "count_max" => {
+                    slot_count(value)?;
+                }
                 _ => bail!("noderun has no use for {key:?}; {FORMS}"),
             }
             rest = others;
         }
-        let name = address(name).map_or_else(|| name.to_owned(), |address| address.to_string());
-        ensure!(is_host_name(&name) || address(&name).is_some(), "that is no host name; {FORMS}");
+        let name = host_name(name)?;
         ensure!(rest.is_empty(), "{FORMS}, and start a comment with #");
         ensure!(user.is_none_or(is_host_name), "that is no user name");
-        Ok(Self { user: user.map(str::to_owned), name, slots })
+        Ok(Self { user: user.map(str::to_owned), name, slots, port, advertise, has_binding })
     }
 
     /// What ssh is given.
-    pub fn destination(&self) -> String {
+    pub fn ssh_words(&self) -> Vec<String> {
+        let port = self.port.iter().flat_map(|port| ["-p".into(), port.to_string()]);
+        port.chain([self.destination()]).collect()
+    }
+
+    fn destination(&self) -> String {
         self.user.as_ref().map_or_else(|| self.name.clone(), |user| format!("{user}@{}", self.name))
     }
+}
+
+fn host_name(text: &str) -> Result<String> {
+    ensure!(is_host_name(text) || address(text).is_some(), "that is no host name; {FORMS}");
+    Ok(address(text).map_or_else(|| text.to_owned(), |address| address.to_string()))
 }
 
 fn address(text: &str) -> Option<IpAddr> {
@@ -152,12 +183,21 @@ mod tests {
             "# rack 1\n\n a:2 # fast\nb",
             "\u{feff}a\tSLOTS = 2\r\n\r\nb\r\n",
             "a\rb\rA\r",
+            "// Open MPI\na cpu=2 slots-max=2 // fast\nb max_cpu=1",
+            "a:2 binding=user:0,1 ifhn=a-ib\nb ifhn=10.0.0.2\n",
         ];
         for file in texts.map(Vec::from).into_iter().chain([utf16]) {
             assert_eq!(brief(parse_file(&file).unwrap()), "a/2 b/0", "{file:?}");
         }
         let list = parse_list("me@a:2,[fd00::1]:4,fd00::2,10.0.0.1").unwrap();
         assert_eq!(brief(list), "me@a/2 fd00::1/4 fd00::2/0 10.0.0.1/0");
+    }
+
+    #[test]
+    fn each_port_of_a_machine_is_a_host() {
+        let hosts = parse_file(b"a port=2222 slots=2\na port=2223 user-name=me\n").unwrap();
+        let words: Vec<_> = hosts.iter().map(|host| host.ssh_words().join(" ")).collect();
+        assert_eq!(words, ["-p 2222 a", "-p 2223 me@a"]);
     }
 
     #[test]
@@ -168,7 +208,9 @@ mod tests {
             "a:x",
             "a:2 slots=2",
             "a,b",
-            "a port=22",
+            "a port=0",
+            "a ifhn=-x",
+            "a colour=red",
             "-oProxyCommand",
             "-l@a",
             "a;b",

@@ -21,7 +21,8 @@ use self::connection::{HostConnection, Shell, Startup};
 use self::hosts::HostEntry;
 use self::protocol::{Assignment, Order, Ready, Request};
 use crate::children::{Children, Console, Ended, Signal, Terminals, Wake};
-use crate::{BadUsage, LaunchConfig, PerNode};
+use crate::messages::note;
+use crate::{BadUsage, GracePeriods, LaunchConfig, PerNode};
 
 /// What ssh exits with when the fault is its own.
 const SSH_FAILED: u8 = 255;
@@ -58,11 +59,17 @@ impl<'a> Fleet<'a> {
         ] {
             ensure!(!is_given, "{name} is about one host, so it cannot go with a list of hosts");
         }
-        if let Some(nnodes) = config.nnodes {
-            ensure!(
-                nnodes == hosts.len(),
-                "--nnodes is {nnodes}, but {} hosts are listed",
-                hosts.len()
+        config.check_host_range()?;
+        ensure!(
+            config.allows_hosts(hosts.len()),
+            "--nnodes is {}{}, but {} hosts are listed",
+            config.min_nodes.map(|least| format!("{least}:")).unwrap_or_default(),
+            config.nnodes.unwrap_or_default(),
+            hosts.len()
+        );
+        if hosts.iter().any(|host| host.has_binding) {
+            note(
+                "noderun: a host's binding= has no effect here; --bind pins the ranks of all hosts",
             );
         }
         assign_ranks(&mut hosts, config)?;
@@ -80,7 +87,7 @@ impl<'a> Fleet<'a> {
         let mut starter = Starter { fleet: self, children, connections: Vec::new() };
         let status = starter.start().map(|stopped| stopped.unwrap_or_else(|| starter.supervise()));
         starter.connections.clear();
-        starter.children.stop(Signal::SIGTERM, self.config.grace_period);
+        starter.children.stop(Signal::SIGTERM, GracePeriods::both(self.config.grace.after_failure));
         starter.children.finish(status)
     }
 }
@@ -129,9 +136,11 @@ impl Starter<'_> {
             let assignment =
                 serde_json::to_string(&Assignment { node_rank, nnodes, slots, terminals })?;
             let first = ["--assignment".into(), assignment.into()];
+            let advertised =
+                host.advertise.iter().map(|it| ("NODERUN_ADVERTISE".into(), it.into()));
             let request = Request {
                 directory: directory.clone().into(),
-                variables: passed.clone(),
+                variables: passed.iter().cloned().chain(advertised).collect(),
                 words: first.into_iter().chain(config.command_line.clone()).collect(),
             };
             let opened =
@@ -185,11 +194,13 @@ impl Starter<'_> {
     /// to it that none outlasts the job.
     fn supervise(&mut self) -> u8 {
         let Fleet { hosts, config, .. } = self.fleet;
-        let is_elastic = config.is_elastic();
+        let outlives_hosts = config.outlives_hosts();
         let (mut statuses, mut deadline) = (Vec::new(), None);
         let last_duties = if config.profile.is_some() { WIND_DOWN } else { Duration::from_secs(2) };
-        let from_now = || {
-            Instant::now() + config.settings.silence_timeout() + config.grace_period + last_duties
+        let from_now = |is_signalled: bool| {
+            let GracePeriods { after_failure, after_signal } = config.grace;
+            let grace = if is_signalled { after_signal } else { after_failure };
+            Instant::now() + config.settings.silence_timeout() + grace + last_duties
         };
         while self.children.running().next().is_some() {
             match self.children.next(deadline) {
@@ -201,29 +212,32 @@ impl Starter<'_> {
                             .console
                             .say(format!("noderun: the session on {name} ended with status 255"));
                     }
-                    if status != 0 && !is_elastic && statuses.is_empty() {
+                    if status != 0 && !outlives_hosts && statuses.is_empty() {
                         // A launcher that failed before the rendezvous is unknown to the others.
                         self.order(Order::Abandon);
                     }
-                    if status == 0 || !is_elastic {
-                        deadline.get_or_insert_with(from_now);
+                    if status == 0 || !outlives_hosts {
+                        deadline.get_or_insert(from_now((129..SSH_FAILED).contains(&status)));
                     }
                     statuses.push(status);
                 }
                 Some(Wake::Signal(Signal::SIGTSTP) | Wake::Other(_)) => {}
-                Some(wake) => {
-                    if wake.ends_the_launcher() {
-                        deadline.get_or_insert_with(from_now);
+                Some(wake @ Wake::Signal(signal)) => {
+                    if wake.ends_the_launcher() || config.stops_on(signal) {
+                        deadline.get_or_insert(from_now(true));
                     }
-                    let signal =
-                        if let Wake::Signal(signal) = wake { signal } else { Signal::SIGTERM };
                     self.order(Order::Signal(signal as i32));
+                }
+                Some(Wake::Orphaned | Wake::Disconnected) => {
+                    // A launcher stops when its connection ends.
+                    self.connections.clear();
+                    deadline.get_or_insert(from_now(false));
                 }
                 // A launcher cannot end before its output is read.
                 None if self.children.console.is_writing()
                     && self.children.interruptions() == 0 =>
                 {
-                    deadline = Some(from_now());
+                    deadline = Some(from_now(false));
                 }
                 None => {
                     let names: Vec<_> =
@@ -238,7 +252,7 @@ impl Starter<'_> {
         }
         let failure =
             statuses.iter().filter(|&&status| status != 0).min_by_key(|&&s| s == SSH_FAILED);
-        failure.filter(|_| !(is_elastic && statuses.contains(&0))).map_or(0, |&status| status)
+        failure.filter(|_| !(outlives_hosts && statuses.contains(&0))).map_or(0, |&status| status)
     }
 
     fn order(&self, order: Order) {
@@ -250,7 +264,7 @@ impl Starter<'_> {
 
 /// Every way in which the others might reach host 0. Its name may be an alias that only ssh knows.
 fn rendezvous(first: &HostEntry, ready: &Ready) -> Vec<Address> {
-    let name = (first.name != "localhost").then(|| first.name.clone());
+    let name = first.advertise.clone().or((first.name != "localhost").then(|| first.name.clone()));
     let others = ready.addresses.iter().map(ToString::to_string).filter(|ip| *ip != first.name);
     name.into_iter().chain(others).map(|host| Address::new(&host, ready.free_port)).collect()
 }

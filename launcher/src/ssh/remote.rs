@@ -46,6 +46,7 @@ pub fn become_launcher() -> Result<Infallible> {
 pub fn await_start(
     settings: &Settings,
     abandon: impl Fn() + Send + 'static,
+    disconnect: impl Fn() + Clone + Send + 'static,
 ) -> Result<Option<(Vec<Address>, PipeReader)>> {
     let addresses = local_ips(settings.interface.as_deref(), &[])?;
     let ready = Ready { addresses, free_port: ports::free_for_both(settings)? };
@@ -62,9 +63,10 @@ pub fn await_start(
         }
         Ok(())
     });
+    let after_last_order = disconnect.clone();
     std::thread::spawn(move || {
         let Err(_) = obey(abandon, &chunks);
-        kill(Pid::this(), Signal::SIGTERM)
+        after_last_order();
     });
     // The thread above does not see the end of its input while the backlog is full.
     std::thread::spawn(move || {
@@ -72,7 +74,7 @@ pub fn await_start(
         while poll(&mut [PollFd::new(input.as_fd(), PollFlags::empty())], PollTimeout::NONE)
             .is_err()
         {}
-        kill(Pid::this(), Signal::SIGTERM)
+        disconnect();
     });
     Ok(Some((rendezvous, for_rank_0)))
 }

@@ -1,22 +1,31 @@
 //! Turns the command line into what the launcher takes.
 
+use std::os::unix::ffi::OsStrExt;
+use std::time::Duration;
+
 use anyhow::{Result, anyhow, bail};
 use noderun_actors::Settings;
 use noderun_actors::environment::{self, Address, Dmlc, DmlcRole, Variables};
 use noderun_actors::topology::Source;
 use noderun_launcher::{
-    BadUsage, BuiltInJob, GDB_SWITCH, LaunchConfig, Section, ServerConfig, Workload,
+    Backend, BadUsage, BuiltInJob, GDB_SWITCH, GracePeriods, LaunchConfig, Section, ServerConfig,
+    Workload,
 };
 
-use crate::cli::{Backend, Cli, Command, Job, ServeArgs, ServeRole, Words};
+use crate::cli::{Cli, Command, Job, ServeArgs, ServeRole, Words};
 use crate::output::{self, Table};
 use crate::profile;
+
+const GRACE_AFTER_FAILURE: Duration = Duration::from_secs(3);
+/// What torchrun and Slurm allow.
+const GRACE_AFTER_SIGNAL: Duration = Duration::from_secs(30);
+/// torchrun's `last_call_timeout`.
+const LAST_CALL: Duration = Duration::from_secs(30);
 
 /// Runs the job that the command line describes, and gives the exit status.
 pub fn run(cli: &Cli, words: &Words) -> Result<u8> {
     let variables = Variables::current();
-    let settings = cli.options.settings.read(&variables).map_err(BadUsage)?;
-    let config = configure(cli, words, settings, &variables);
+    let config = configure(cli, words, &variables).map_err(BadUsage)?;
     if !variables.has(environment::LAUNCHER)
         && let Some((role, scheduler)) = dmlc_server(&variables)?
     {
@@ -40,6 +49,12 @@ pub fn run(cli: &Cli, words: &Words) -> Result<u8> {
         let advice = "try `noderun -n 2 fedavg`, or see `noderun --help`";
         bail!(BadUsage(anyhow!("name a program or a command; {advice}")));
     }
+    // The starter has already said it for the launchers that it started.
+    if config.assignment.is_none() {
+        for remark in cli.options.torchrun.remarks(&variables) {
+            output::note(format_args!("noderun: {remark}"));
+        }
+    }
     if !cli.options.dry_run {
         return noderun_launcher::launch(&config);
     }
@@ -57,10 +72,25 @@ pub fn run(cli: &Cli, words: &Words) -> Result<u8> {
 fn configure<'a>(
     cli: &'a Cli,
     words: &'a Words,
-    settings: Settings,
     variables: &Variables,
-) -> LaunchConfig<'a> {
-    let options = &cli.options;
+) -> Result<LaunchConfig<'a>> {
+    let (options, torchrun) = (&cli.options, &cli.options.torchrun);
+    let mut settings = options.settings.read(variables)?;
+    let conf = &torchrun.rdzv_conf;
+    settings.join_timeout = settings.join_timeout.or(conf.join_timeout);
+    settings.heartbeat_timeout = settings.heartbeat_timeout.or(conf.heartbeat_timeout);
+    let grace = GracePeriods {
+        after_failure: options.grace_period.unwrap_or(GRACE_AFTER_FAILURE),
+        after_signal: (torchrun.shutdown_timeout(variables)?.or(options.grace_period))
+            .unwrap_or(GRACE_AFTER_SIGNAL),
+    };
+    // torchrun's static rendezvous waits for the most hosts.
+    let host_range = (options.nnodes.as_ref()).filter(|hosts| {
+        hosts.start() < hosts.end() && torchrun.rdzv_backend != Some(Backend::Static)
+    });
+    let is_torchruns_rendezvous = torchrun.master_addr.is_some()
+        || torchrun.master_port.is_some()
+        || words.launch.iter().any(|word| word.as_bytes().starts_with(b"--rdzv-endpoint"));
     let workload = match &cli.command {
         Some(Command::Job(job)) => Workload::BuiltIn(BuiltInJob {
             words: &words.target,
@@ -69,40 +99,43 @@ fn configure<'a>(
             resumed_folder: if let Job::Fedavg(args) = job { args.resumed_folder() } else { None },
             check: Box::new(|run_dir, host, hosts| job.check(run_dir, host, hosts)),
         }),
-        _ => Workload::Program {
-            words: &cli.program,
-            is_module: options.module,
-            no_python: options.no_python,
-        },
+        _ => Workload::Program { words: &cli.program, python: torchrun.python() },
     };
-    LaunchConfig {
+    Ok(LaunchConfig {
         workload,
         command_line: words.in_order().collect(),
         settings,
         world_size: options.world_size,
         nproc_per_node: options.nproc_per_node,
-        bind: options.bind.clone(),
+        bind: options.bind.clone().or(torchrun.bind()),
         export: &options.export,
         hosts: options.hosts.as_deref(),
         hostfile: options.hostfile.as_deref(),
         remote_shell: options.remote_shell.as_deref(),
         remote_noderun: options.remote_noderun.as_deref(),
         assignment: options.assignment.as_deref(),
-        nnodes: options.nnodes,
+        nnodes: options.nnodes.as_ref().map(|hosts| *hosts.end()),
+        min_nodes: host_range.map(|hosts| *hosts.start()),
+        last_call: conf.last_call.unwrap_or(LAST_CALL),
         node_rank: options.node_rank,
-        numbers_hosts: options.rdzv_backend == Some(Backend::C10d),
+        backend: torchrun.rdzv_backend.or(is_torchruns_rendezvous.then_some(Backend::Static)),
+        is_host: conf.is_host,
         rendezvous: &options.rendezvous,
-        master_addr: options.master_addr.as_deref(),
-        master_port: options.master_port,
-        standalone: options.standalone,
+        master_addr: torchrun.master_addr.as_deref(),
+        master_port: torchrun.master_port,
+        standalone: torchrun.standalone,
         job_id: options.job_id.as_deref(),
         max_restarts: options.max_restarts,
-        grace_period: options.grace_period,
+        grace,
+        signals_to_handle: &torchrun.signals_to_handle,
+        role: torchrun.role.as_deref(),
+        virtual_local_rank: torchrun.virtual_local_rank,
         gdb: options.gdb || variables.is_on(GDB_SWITCH),
         run_dir: options.run_dir.as_deref(),
         tag_output: options.tag_output,
+        logs: torchrun.logs(),
         profile: options.profile.then_some(profile::conclude),
-    }
+    })
 }
 
 fn draw(section: Section) -> String {

@@ -17,7 +17,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::CommandFactory;
 use nix::sys::signal::Signal;
-use noderun_actors::environment;
+use noderun_actors::environment::{self, Variables};
 use noderun_launcher::{BadUsage, RankError};
 
 use cli::{Cli, Command, Tool};
@@ -32,7 +32,7 @@ fn run() -> Result<u8> {
         let Err(error) = noderun_launcher::become_launcher();
         return Err(BadUsage(error).into());
     }
-    let (cli, words) = Cli::read(typed).unwrap_or_else(|error| error.exit());
+    let (cli, words) = Cli::read(typed, &Variables::current()).unwrap_or_else(|error| error.exit());
     logging::install();
     let is_rank = words.launch.is_empty() && std::env::var_os(environment::LAUNCHER).is_some();
     match &cli.command {

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CpuSet, Machine};
 use crate::environment::Variables;
-pub use visible::Assigned;
+pub use visible::{Assigned, has_own_devices};
 
 /// A family of accelerators, with its own numbering and visible-device variables.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -49,6 +49,8 @@ pub struct Device {
     pub name: Option<String>,
     /// Its UUID, then those of its MIG instances.
     pub uuids: Vec<String>,
+    /// AMD made it, so ROCm's visible-device variables come before CUDA's.
+    pub is_amd: bool,
 }
 
 /// The accelerators of a host. Where it has several kinds, GPUs come first and the rest are ignored.
@@ -71,10 +73,14 @@ impl Inventory {
         let bus = std::cell::LazyCell::new(|| pci::scan(Path::new("/")));
         // A driver knows which devices a container was given and how they are numbered; the bus
         // does not. A Kunlun card can even be two devices.
+        let from_nvml = nvml::devices();
+        // Once NVML has answered, the other NVIDIA GPUs on the bus are not this job's.
+        let nvidia_is_settled = matches!(from_nvml, Ok(Some(_)));
+        let may_use = |gpu: &Device| gpu.is_amd || !nvidia_is_settled;
         let sources: [(Kind, &dyn Fn() -> Found); 5] = [
-            (Kind::Gpu, &nvml::devices),
-            (Kind::Gpu, &|| Ok(bus.of_kind(Kind::Gpu))),
-            (Kind::Gpu, &tools::nvidia_smi),
+            (Kind::Gpu, &|| from_nvml.clone().map(Option::unwrap_or_default)),
+            (Kind::Gpu, &|| Ok(bus.of_kind(Kind::Gpu).into_iter().filter(may_use).collect())),
+            (Kind::Gpu, &|| if nvidia_is_settled { Ok(Vec::new()) } else { tools::nvidia_smi() }),
             (Kind::Xpu, &|| tools::xpu_smi(variables)),
             (Kind::Xpu, &|| Ok(bus.of_kind(Kind::Xpu))),
         ];

@@ -8,15 +8,15 @@ use std::time::Duration;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use super::{Device, Found, pci};
+use super::{Device, pci};
 use crate::topology::CpuSet;
 use crate::topology::cpu_set::MAX_CPUS;
 
 /// Waking eight idle GPUs takes seconds; a GPU that has fallen off the bus can take for ever.
 const TIME_LIMIT: Duration = Duration::from_secs(15);
 
-/// The GPUs that this process can reach; none without a driver.
-pub fn devices() -> Found {
+/// The GPUs that this process may open, or `None` if the library is not installed.
+pub fn devices() -> Result<Option<Vec<Device>>, String> {
     let (sender, receiver) = mpsc::channel();
     std::thread::Builder::new()
         .name("noderun-nvml".to_owned())
@@ -28,13 +28,21 @@ pub fn devices() -> Found {
     }
 }
 
-fn ask_driver() -> Result<Vec<Device>, NvmlError> {
+fn ask_driver() -> Result<Option<Vec<Device>>, NvmlError> {
     let nvml = match Nvml::init() {
-        Err(NvmlError::LibloadingError(_) | NvmlError::DriverNotLoaded) => return Ok(Vec::new()),
+        Err(NvmlError::LibloadingError(_)) => return Ok(None),
+        Err(NvmlError::DriverNotLoaded | NvmlError::NoPermission) => return Ok(Some(Vec::new())),
         started => started?,
     };
-    let device = |index| Ok(describe(index as usize, &nvml.device_by_index(index)?));
-    (0..nvml.device_count()?).map(device).collect()
+    let mut devices = Vec::new();
+    for index in 0..nvml.device_count()? {
+        match nvml.device_by_index(index) {
+            // CUDA does not number a GPU that the cgroup forbids.
+            Err(NvmlError::NoPermission) => {}
+            gpu => devices.push(describe(devices.len(), &gpu?)),
+        }
+    }
+    Ok(Some(devices))
 }
 
 fn describe(index: usize, gpu: &nvml_wrapper::Device<'_>) -> Device {

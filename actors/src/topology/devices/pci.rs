@@ -59,6 +59,7 @@ pub fn device(index: usize, folder: &Path) -> Device {
         numa_node: sysfs::text(folder.join("numa_node")).and_then(|id| id.parse().ok()),
         cpus: sysfs::list_or_mask(folder, "local_cpulist", "local_cpus"),
         pci: folder.file_name().map(|address| address.display().to_string()),
+        is_amd: sysfs::hex(folder.join("vendor")) == Some(AMD),
         ..Device::default()
     }
 }

@@ -5,10 +5,12 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::{Device, Inventory, Kind};
-use crate::environment::Variables;
+use crate::environment::{self, Outer, Variables};
 
-/// The variables that list each kind's devices. The first that is set counts, even if it is blank.
-const GPU_LISTS: &[&str] = &["CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+const CUDA_LIST: &str = "CUDA_VISIBLE_DEVICES";
+const HIP_LIST: &str = "HIP_VISIBLE_DEVICES";
+const ROCR_LIST: &str = "ROCR_VISIBLE_DEVICES";
+/// The first of these that is set counts, even if it is blank.
 const XPU_LISTS: &[&str] =
     &["XPULINK_VISIBLE_DEVICES", "XPU_VISIBLE_DEVICES", "ZE_AFFINITY_MASK", "CUDA_VISIBLE_DEVICES"];
 
@@ -41,7 +43,8 @@ impl Inventory {
     /// names no device. Where no devices were found at all, a list is believed.
     pub fn visible(&self, variables: &Variables) -> Vec<Assigned> {
         let kind = self.kind_given(variables);
-        let Some((_, list)) = list_of(kind, variables) else {
+        let lists = self.lists(variables);
+        let Some(((_, list), inner_lists)) = lists.split_first() else {
             let assign = |device: &Device| Assigned {
                 kind,
                 id: device.index.to_string(),
@@ -56,29 +59,59 @@ impl Inventory {
             let absent = device.is_none() && self.devices.iter().any(checkable);
             (!absent).then(|| Assigned { kind, id: id.to_owned(), device: device.cloned() })
         };
-        let entries = list.split(',').map(str::trim);
-        entries.take_while(|id| is_id(id)).map_while(assign).collect()
+        let mut visible: Vec<Assigned> = entries(list).map_while(assign).collect();
+        for (_, list) in inner_lists {
+            let pick = |id: &str| match index_in(id) {
+                Some(position) => visible.get(position).cloned(),
+                None => visible.iter().find(|assigned| assigned.id == id).cloned(),
+            };
+            visible = entries(list).map_while(pick).collect();
+        }
+        visible
     }
 
-    /// The variable that chooses among these devices, with its value, if one is set.
+    /// The variables that choose among these devices, with their values, if any is set.
     pub fn chosen_by(&self, variables: &Variables) -> Option<String> {
-        list_of(self.kind_given(variables), variables).map(|(name, list)| format!("{name}={list}"))
+        let lists = self.lists(variables).into_iter().map(|(name, list)| format!("{name}={list}"));
+        lists.reduce(|outer, inner| format!("{outer} {inner}"))
+    }
+
+    /// The lists that count, by name. Each chooses among what the one before it leaves.
+    fn lists<'a>(&self, variables: &'a Variables) -> Vec<(&'static str, &'a str)> {
+        let read = |name: &&'static str| Some((*name, variables.even_if_blank(name)?));
+        if self.kind_given(variables) == Kind::Xpu {
+            return XPU_LISTS.iter().find_map(read).into_iter().collect();
+        }
+        let rocm: Vec<_> = [ROCR_LIST, HIP_LIST].iter().filter_map(read).collect();
+        let is_amd = self.devices.iter().any(|device| device.is_amd);
+        match read(&CUDA_LIST) {
+            Some(cuda) if rocm.is_empty() || !is_amd => vec![cuda],
+            _ => rocm,
+        }
     }
 
     fn kind_given(&self, variables: &Variables) -> Kind {
         let only_for_xpus =
-            |name: &&str| !GPU_LISTS.contains(name) && variables.even_if_blank(name).is_some();
+            |name: &&str| *name != CUDA_LIST && variables.even_if_blank(name).is_some();
         let guess_xpu = self.devices.is_empty() && XPU_LISTS.iter().any(only_for_xpus);
         if guess_xpu { Kind::Xpu } else { self.kind }
     }
 }
 
-fn list_of(kind: Kind, variables: &Variables) -> Option<(&'static str, &str)> {
-    let names = match kind {
-        Kind::Gpu => GPU_LISTS,
-        Kind::Xpu => XPU_LISTS,
-    };
-    names.iter().find_map(|name| Some((*name, variables.even_if_blank(name)?)))
+/// Whether `srun` has given this task devices of its own for its `ranks`, as `--gpus-per-task` does.
+/// A rank's place on the host may then lie beyond the devices that it sees.
+pub fn has_own_devices(outer: &Outer, ranks: usize, variables: &Variables) -> bool {
+    let listed = Inventory::default().visible(variables).len();
+    let is_per_task = variables.has("SLURM_GPUS_PER_TASK")
+        || variables.get("SLURM_TRES_PER_TASK").is_some_and(|list| list.contains("gpu"));
+    let ranks_on_host = outer.local_size.unwrap_or(1).saturating_mul(ranks);
+    outer.kind == environment::Kind::Slurm
+        && (listed == ranks || listed > ranks && is_per_task)
+        && listed < ranks_on_host
+}
+
+fn entries(list: &str) -> impl Iterator<Item = &str> {
+    list.split(',').map(str::trim).take_while(|id| is_id(id))
 }
 
 /// Whether an entry can name a device. `-1` cannot, nor can Slurm's `NoDevFiles`.
@@ -134,6 +167,51 @@ mod tests {
         gpus.devices[0].uuids = vec!["GPU-aa11-0".to_owned(), "MIG-cc33-0".to_owned()];
         gpus.devices[1].uuids = vec!["GPU-bb22-0".to_owned()];
         assert_eq!(indices(&gpus, "GPU-bb,MIG-cc33-0,GPU-dd,0"), [Some(1), Some(0)]);
+    }
+
+    fn variables(line: &str) -> Variables {
+        line.split(' ').filter_map(|pair| pair.split_once('=')).collect()
+    }
+
+    #[test]
+    fn hips_list_chooses_among_what_rocrs_leaves() {
+        let (rocr, cuda) = ("ROCR_VISIBLE_DEVICES=4,5,6", "CUDA_VISIBLE_DEVICES=7");
+        for (is_amd, line, expected) in [
+            (true, format!("{rocr} HIP_VISIBLE_DEVICES=2,0"), &[6, 4][..]),
+            (true, format!("{rocr} HIP_VISIBLE_DEVICES=1,4,0"), &[5]),
+            (true, format!("{rocr} HIP_VISIBLE_DEVICES="), &[]),
+            (true, format!("{rocr} {cuda}"), &[4, 5, 6]),
+            (true, format!("HIP_VISIBLE_DEVICES=1 {cuda}"), &[1]),
+            (true, cuda.into(), &[7]),
+            (false, format!("{rocr} HIP_VISIBLE_DEVICES=1 {cuda}"), &[7]),
+        ] {
+            let mut gpus = inventory(Kind::Gpu, 8);
+            gpus.devices[0].is_amd = is_amd;
+            let visible = gpus.visible(&variables(&line));
+            assert_eq!(
+                Vec::from_iter(visible.iter().flat_map(Assigned::index)),
+                expected,
+                "{line}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_slurm_task_has_its_own_devices_if_its_list_is_too_short_for_the_host() {
+        let task =
+            "SLURM_STEP_ID=0 SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_LOCALID=3 SLURM_STEP_NODELIST=a";
+        for (more, ranks, expected) in [
+            ("CUDA_VISIBLE_DEVICES=3", 1, true),
+            ("ROCR_VISIBLE_DEVICES=6,7", 2, true),
+            ("CUDA_VISIBLE_DEVICES=6,7 SLURM_TRES_PER_TASK=cpu=4,gres/gpu=2", 1, true),
+            ("CUDA_VISIBLE_DEVICES=0,1", 1, false),
+            ("CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_GPUS_PER_TASK=1", 1, false),
+            ("SLURM_GPUS_PER_TASK=1", 1, false),
+        ] {
+            let variables = variables(&format!("{task} {more}"));
+            let outer = Outer::detect(&variables).unwrap().unwrap();
+            assert_eq!(has_own_devices(&outer, ranks, &variables), expected, "{more}");
+        }
     }
 
     #[test]

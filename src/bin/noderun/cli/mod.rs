@@ -2,15 +2,18 @@
 
 mod options;
 mod serve;
+mod spellings;
 mod split;
+mod torchrun;
 
 use std::ffi::OsString;
 use std::path::Path;
 
 use clap::{Arg, ArgAction, CommandFactory, FromArgMatches, Parser, Subcommand};
+use noderun_actors::environment::Variables;
 
 use crate::{bench, compare, fedavg, iobench, profile, status, topology};
-pub use options::{Backend, Options, SettingOptions};
+pub use options::{Options, SettingOptions};
 pub use serve::{ServeArgs, ServeRole};
 pub use split::Words;
 
@@ -70,23 +73,34 @@ pub enum Tool {
     #[command(after_help = "Example:\n  noderun status --rendezvous node0:29400")]
     Status(status::Args),
     /// Be a job's meeting point or summing server
-    Serve(ServeArgs),
+    Serve(Box<ServeArgs>),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(noderun completions bash)")]
     Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
-    /// Parses the words after the program's name.
-    pub fn read(typed: impl IntoIterator<Item = OsString>) -> Result<(Self, Words), clap::Error> {
+    /// Parses the words after the program's name, and the options that `PET_*` variables add.
+    pub fn read(
+        typed: impl IntoIterator<Item = OsString>,
+        variables: &Variables,
+    ) -> Result<(Self, Words), clap::Error> {
         // clap's long help spends three lines on each option, and says no more.
         let help = Arg::new("help").short('h').long("help").help("Print help");
         let mut grammar = Self::command().mut_subcommands(|command| {
             command.disable_help_flag(true).arg(help.clone().action(ArgAction::HelpShort))
         });
-        let words = Words::split(&grammar, Job::has_subcommand, typed);
-        let in_order = ["noderun".into()].into_iter().chain(words.in_order());
-        let mut matches = grammar.try_get_matches_from_mut(in_order)?;
+        let mut words = Words::split(&grammar, Job::has_subcommand, typed);
+        let in_order =
+            |words: &Words| Vec::from_iter(["noderun".into()].into_iter().chain(words.in_order()));
+        let mut matches = grammar.try_get_matches_from_mut(in_order(&words))?;
+        if matches.subcommand_name().is_none_or(Job::has_subcommand) {
+            let added = spellings::from_variables(&grammar, &matches, variables)?;
+            if !added.is_empty() {
+                words.launch.extend(added);
+                matches = grammar.try_get_matches_from_mut(in_order(&words))?;
+            }
+        }
         Ok((Self::from_arg_matches_mut(&mut matches)?, words))
     }
 }

@@ -1,6 +1,7 @@
 //! The launch options, as typed. The launcher checks them against each other and the environment.
 
 use std::ffi::OsString;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -10,12 +11,13 @@ use noderun_actors::units::parse_duration;
 use noderun_actors::{MAX_WORLD_SIZE, Settings};
 use noderun_launcher::PerNode;
 
+use super::torchrun::TorchrunOptions;
+
 const RANKS: &str = "Ranks";
 const HOSTS: &str = "Several hosts";
 const NETWORK: &str = "Network";
 const FAILURE: &str = "Failure";
 const OUTPUT: &str = "Output";
-const TORCHRUN: &str = "As in torchrun (with - or _)";
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -44,9 +46,9 @@ pub struct Options {
     /// Where noderun is on those hosts [default: as here, else on their PATH]
     #[arg(long, value_name = "PATH", help_heading = HOSTS)]
     pub remote_noderun: Option<String>,
-    /// How many launchers you start yourself, one per host
-    #[arg(long, value_name = "N", value_parser = node_count, help_heading = HOSTS)]
-    pub nnodes: Option<usize>,
+    /// How many launchers you start; in a range, hosts may come and go
+    #[arg(long, value_name = "N|MIN:MAX", value_parser = node_counts, help_heading = HOSTS)]
+    pub nnodes: Option<RangeInclusive<usize>>,
     /// Which of them this is, from 0
     #[arg(long, value_name = "I", help_heading = HOSTS)]
     pub node_rank: Option<usize>,
@@ -64,10 +66,9 @@ pub struct Options {
     /// After a rank fails, start all ranks again; in an elastic job, only that one
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = FAILURE)]
     pub max_restarts: u32,
-    /// How long ranks get to stop before they are killed
-    #[arg(long, value_name = "D", default_value = "3s", value_parser = parse_duration)]
-    #[arg(help_heading = FAILURE)]
-    pub grace_period: Duration,
+    /// How long ranks get to stop [default: 30s after a signal, else 3s]
+    #[arg(long, value_name = "D", value_parser = parse_duration, help_heading = FAILURE)]
+    pub grace_period: Option<Duration>,
     /// Run each rank under gdb, which prints a backtrace after a crash
     #[arg(long, help_heading = FAILURE)]
     pub gdb: bool,
@@ -85,25 +86,8 @@ pub struct Options {
     #[arg(long, help_heading = OUTPUT)]
     pub dry_run: bool,
 
-    /// PROGRAM is a Python module
-    #[arg(short, long, conflicts_with = "no_python", help_heading = TORCHRUN)]
-    pub module: bool,
-    /// Run a .py file itself, and not through Python
-    #[arg(long, help_heading = TORCHRUN)]
-    pub no_python: bool,
-    /// One host and free ports, whatever the environment says
-    #[arg(long, help_heading = TORCHRUN)]
-    pub standalone: bool,
-    /// Host 0's address (--rdzv-endpoint and --rdzv-id work too)
-    #[arg(long, value_name = "HOST", help_heading = TORCHRUN)]
-    pub master_addr: Option<String>,
-    /// The port for MASTER_PORT, and for the rendezvous
-    #[arg(long, value_name = "PORT", help_heading = TORCHRUN)]
-    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
-    pub master_port: Option<u16>,
-    /// With c10d, hosts need no --node-rank
-    #[arg(long, value_name = "static|c10d", hide_possible_values = true, help_heading = TORCHRUN)]
-    pub rdzv_backend: Option<Backend>,
+    #[command(flatten)]
+    pub torchrun: TorchrunOptions,
 
     /// This launcher's part in a job that was started over ssh.
     #[arg(long, hide = true)]
@@ -114,14 +98,14 @@ pub struct Options {
 /// text here so that one parser reads both.
 #[derive(Debug, clap::Args)]
 pub struct SettingOptions {
-    /// auto, quic, tcp or tcp-plain. All but quic use shared memory within a host
+    /// auto, quic, tcp or tcp-plain. All but quic also use shared memory
     #[arg(long, value_name = "KIND", help_heading = NETWORK)]
     transport: Option<String>,
     /// Use only the addresses of this interface or subnet
     #[arg(long, value_name = "NAME|CIDR", help_heading = NETWORK)]
     interface: Option<String>,
     /// The address at which others reach this host, from outside a container
-    #[arg(long, value_name = "HOST", help_heading = NETWORK)]
+    #[arg(long, alias = "local-addr", value_name = "HOST", help_heading = NETWORK)]
     advertise: Option<String>,
     /// Keep every listener within these ports, for a firewall
     #[arg(long, value_name = "A-B", help_heading = NETWORK)]
@@ -129,16 +113,19 @@ pub struct SettingOptions {
     /// Wait for this many `noderun serve` processes to sum for the ranks
     #[arg(long, value_name = "N", help_heading = NETWORK)]
     servers: Option<String>,
-    /// A `noderun serve` process listens at the rendezvous, in place of host 0
+    /// A `noderun serve` process has the rendezvous, in place of host 0
     #[arg(long, help_heading = NETWORK)]
     scheduler: bool,
     /// Go on while at least this many ranks are left (an elastic job)
     #[arg(long, value_name = "N", help_heading = FAILURE)]
     min_world_size: Option<String>,
-    /// The longest wait for a call or the rendezvous [default: 30m and 60s]
+    /// The longest wait for a call [default: 30m], or the rendezvous
     #[arg(long, value_name = "D", help_heading = FAILURE)]
     timeout: Option<String>,
-    /// How long a member may be silent before it counts as lost [default: 5s]
+    /// The same for the rendezvous alone [default: 10m across hosts]
+    #[arg(long, value_name = "D", help_heading = FAILURE)]
+    join_timeout: Option<String>,
+    /// How long a member may be silent before it is lost [default: 5s]
     #[arg(long, value_name = "D", help_heading = FAILURE)]
     heartbeat_timeout: Option<String>,
 }
@@ -155,6 +142,7 @@ impl SettingOptions {
             ("servers", &self.servers),
             ("min-world-size", &self.min_world_size),
             ("timeout", &self.timeout),
+            ("join-timeout", &self.join_timeout),
             ("heartbeat-timeout", &self.heartbeat_timeout),
         ];
         for (name, text) in all {
@@ -176,26 +164,14 @@ fn per_node(text: &str) -> Result<PerNode, String> {
     }
 }
 
-/// `--rdzv-backend`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Backend {
-    Static,
-    C10d,
-}
-
 fn count(text: &str) -> Result<usize, String> {
     let count = text.parse().ok().filter(|count| (1..=MAX_WORLD_SIZE).contains(count));
     count.ok_or_else(|| format!("give a number from 1 to {MAX_WORLD_SIZE}"))
 }
 
-/// A count, or torchrun's `MIN:MAX` with both ends the same.
-fn node_count(text: &str) -> Result<usize, String> {
-    match text.split_once(':') {
-        None => count(text),
-        Some((low, high)) if low == high => count(low),
-        Some((_, high)) => Err(format!(
-            "a job starts with all its hosts; give --nnodes {high}, and --min-world-size for the \
-             number of ranks with which it may go on"
-        )),
-    }
+/// A count, or torchrun's `MIN:MAX`.
+fn node_counts(text: &str) -> Result<RangeInclusive<usize>, String> {
+    let (least, most) = text.split_once(':').unwrap_or((text, text));
+    let counts = count(least)?..=count(most)?;
+    if counts.is_empty() { Err("MIN must not be above MAX".into()) } else { Ok(counts) }
 }

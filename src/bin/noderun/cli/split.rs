@@ -8,6 +8,8 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use clap::{Arg, Command};
 
+use super::spellings::{completed, long_option};
+
 /// The command line in its two parts.
 #[derive(Debug, Default, PartialEq)]
 pub struct Words {
@@ -30,8 +32,9 @@ impl Words {
             if word == "--" || !word.as_bytes().starts_with(b"-") {
                 break word;
             }
+            let word = complete(grammar, respell(&word));
             is_module |= word == "-m" || word == "--module";
-            move_option(grammar, respell(&word), &mut typed, &mut words.launch);
+            move_option(grammar, word, &mut typed, &mut words.launch);
         };
         match grammar.find_subcommand(&first).filter(|_| !is_module) {
             None => {
@@ -85,13 +88,22 @@ fn move_option(
 fn find<'a>(grammar: &'a Command, word: &OsStr) -> Option<&'a Arg> {
     let word = word.to_string_lossy();
     let name = word.split('=').next()?.strip_prefix('-')?;
-    grammar.get_arguments().find(|option| match name.strip_prefix('-') {
-        Some(long) => {
-            option.get_long() == Some(long)
-                || option.get_all_aliases().is_some_and(|aliases| aliases.contains(&long))
-        }
-        None => option.get_short().is_some_and(|short| name.starts_with(short)),
-    })
+    match name.strip_prefix('-') {
+        Some(long) => long_option(grammar, long),
+        None => (grammar.get_arguments())
+            .find(|option| option.get_short().is_some_and(|short| name.starts_with(short))),
+    }
+}
+
+/// A flag of torchrun's that was cut short, as `--nproc=2`, in full.
+fn complete(grammar: &Command, word: OsString) -> OsString {
+    let start = word.as_bytes().iter().position(|&byte| byte == b'=').unwrap_or(word.len());
+    let (name, value) = word.as_bytes().split_at(start);
+    let name = str::from_utf8(name).ok().and_then(|name| name.strip_prefix("--"));
+    match name.filter(|name| long_option(grammar, name).is_none()).and_then(completed) {
+        Some(flag) => OsString::from_vec([b"--", flag.as_bytes(), value].concat()),
+        None => word,
+    }
 }
 
 /// torchrun's `--some_name` as `--some-name`, and mpirun's `-np` as `-n`.
@@ -132,6 +144,15 @@ mod tests {
     }
 
     #[test]
+    fn a_flag_of_torchruns_may_be_cut_short_while_it_is_the_only_one() {
+        assert_eq!(
+            split("--nproc 2 --master_p=9 --mod a --nn"),
+            ["--nproc-per-node 2 --master-port=9 --module", "-- a --nn"]
+        );
+        assert_eq!(split("--master a"), ["--master", "-- a"]);
+    }
+
+    #[test]
     fn launch_options_may_follow_a_job_but_not_a_tool() {
         assert_eq!(
             split("--gdb bench --own_name 1 -n4 --run_dir bench --tag-output"),
@@ -147,7 +168,7 @@ mod tests {
         fn no_word_is_lost(line in "((-|--|-n|-né|-m|--hosts|--bind=|=|bench|status|2) ?){0,8}") {
             let words = |text: &str| text.split_whitespace().filter(|word| *word != "--").count();
             prop_assert_eq!(words(&split(&line).join(" ")), words(&line));
-            let _ = Cli::read(line.split_whitespace().map(OsString::from));
+            let _ = Cli::read(line.split_whitespace().map(OsString::from), &Default::default());
         }
     }
 }
