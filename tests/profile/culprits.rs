@@ -198,7 +198,8 @@ impl Job {
 fn no_innocent_rank_is_named_and_nine_culprits_in_ten_are_found() {
     let jobs = std::env::var("JOBS").map_or(200, |jobs| jobs.parse().unwrap());
     let (mut found, mut wrong) = ([0; 4], Vec::new());
-    for seed in 0..jobs {
+    // The last three once named an innocent rank.
+    for seed in (0..jobs).chain([400, 924, 1060].into_iter().filter(|&seed| seed >= jobs)) {
         let random = &mut Random(ChaCha8Rng::seed_from_u64(seed as u64));
         let (job, folder) = (Job::draw(seed % 4, random), tempfile::tempdir().unwrap());
         job.write(folder.path(), random);
@@ -215,11 +216,14 @@ fn no_innocent_rank_is_named_and_nine_culprits_in_ten_are_found() {
             Culprit::Link { rank, .. } => (vec![], vec![rank]),
         };
         if (&named, &reached_last) == (&slow, &behind_link) {
-            found[seed % 4] += 1;
+            found[seed % 4] += usize::from(seed < jobs);
         } else if named.iter().any(|rank| !slow.contains(rank))
             || reached_last.iter().any(|rank| !behind_link.contains(rank))
         {
-            wrong.push(format!("job {seed} names {named:?} and {reached_last:?}: {job:?}"));
+            wrong.push(format!(
+                "job {seed} names {:?} and {reached_last:?}: {job:?}",
+                analysis.straggler
+            ));
         } else {
             println!("job {seed} names nobody: {job:?}");
         }

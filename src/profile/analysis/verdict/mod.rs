@@ -24,8 +24,12 @@ pub const MIN_STEPS: usize = 3;
 pub const MIN_EXCESS: f64 = 0.10;
 /// It is slower by half of that in at least this fraction of the steps.
 const MIN_PERSISTENCE: f64 = 0.75;
-/// Its excess is at least this many standard errors of the median.
+/// Its excess is at least this many standard errors of the median...
 const MIN_SIGNIFICANCE: f64 = 3.0;
+/// ...and this many more each time the ranks double, since luck then has more to choose from.
+const SIGNIFICANCE_PER_DOUBLING: f64 = 0.3;
+/// An interval between collectives is a sliver below this fraction of the mean one.
+const SLIVER: f64 = 0.25;
 /// And it costs at least this fraction of the run.
 const MIN_COST: f64 = 0.02;
 /// No rank is named for less than this fraction of what communication or another's stalls cost.
@@ -148,7 +152,10 @@ pub(super) fn reach(ranks: &mut [Rank]) -> Verdict {
 fn find_straggler(ranks: &[Rank], groups: &[Vec<usize>], stalls: &Stalls) -> Option<Straggler> {
     let compared = ranks.iter().filter(|rank| rank.comparisons.len() >= MIN_STEPS);
     let usual_noise = median(compared.map(|rank| spread(&excesses(&rank.comparisons))));
-    let is_steady: Vec<_> = ranks.iter().map(|rank| is_steadily_slow(rank, usual_noise)).collect();
+    let doublings = (ranks.len() as f64 / 2.0).log2();
+    let significance = MIN_SIGNIFICANCE + SIGNIFICANCE_PER_DOUBLING * doublings;
+    let is_steady: Vec<_> =
+        ranks.iter().map(|rank| is_steadily_slow(rank, usual_noise, significance)).collect();
     let erratic = (0..ranks.len()).filter(|&index| !is_steady[index]);
     let stalled_ns = erratic.map(|index| lost_ns(&stalls.0[index])).fold(0.0, f64::max);
 
@@ -194,13 +201,22 @@ fn count_slow(steps: &[Comparison]) -> usize {
     steps.iter().filter(|step| step.excess() > MIN_EXCESS / 2.0).count()
 }
 
-fn is_steadily_slow(rank: &Rank, usual_noise: f64) -> bool {
-    let (steps, count) = (&rank.comparisons, rank.comparisons.len() as f64);
-    let excess = median(excesses(steps));
-    let standard_error = 1.2533 * spread(&excesses(steps)).max(usual_noise) / count.sqrt();
-    steps.len() >= MIN_STEPS
-        && excess >= MIN_EXCESS
-        && count_slow(steps) as f64 >= MIN_PERSISTENCE * count
-        && excess >= MIN_SIGNIFICANCE * standard_error
-        && count * median(steps.iter().map(Comparison::excess_ns)) >= MIN_COST * rank.compared_ns()
+fn is_steadily_slow(rank: &Rank, usual_noise: f64, significance: f64) -> bool {
+    let is_slow_in = |steps: &[Comparison]| {
+        let (excess, count) = (median(excesses(steps)), steps.len() as f64);
+        let standard_error = 1.2533 * spread(&excesses(steps)).max(usual_noise) / count.sqrt();
+        steps.len() >= MIN_STEPS
+            && excess >= MIN_EXCESS
+            && count_slow(steps) as f64 >= MIN_PERSISTENCE * count
+            && excess >= significance * standard_error
+    };
+    let (steps, run_ns) = (&rank.comparisons, rank.compared_ns());
+    // A little logging makes a rank the slowest in every sliver, and says nothing of its work.
+    let is_long = |step: &Comparison| {
+        let (start, end) = rank.times.periods[&step.step];
+        !rank.times.steps.is_empty() || (end - start) as f64 >= SLIVER * run_ns / steps.len() as f64
+    };
+    is_slow_in(steps)
+        && is_slow_in(&steps.iter().copied().filter(is_long).collect::<Vec<_>>())
+        && steps.len() as f64 * median(steps.iter().map(Comparison::excess_ns)) >= MIN_COST * run_ns
 }
