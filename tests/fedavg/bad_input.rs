@@ -23,7 +23,7 @@ fn bad_options_and_files_are_refused_before_any_rank_starts() {
         ("--speeds nowhere.txt", "nowhere.txt"),
         ("--data nowhere", "cannot use nowhere"),
         ("--data .", "train-images-idx3-ubyte"),
-        ("--data fruit.csv", "line 2, column 1 (\"site\")"),
+        ("--data fruit.csv --positive fig", "no sample has the label \"fig\""),
         ("--data fruit.csv --ignore-columns site --model cnn", "needs images"),
         ("--resume nowhere", "cannot resume nowhere"),
     ] {

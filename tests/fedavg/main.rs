@@ -7,9 +7,12 @@ mod bad_input;
 mod compare;
 mod format;
 mod outside;
+mod predict;
 mod repeatability;
 mod results;
 mod scores;
+mod silos;
+mod tables;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -51,6 +51,7 @@ fn use_tool(tool: &Tool) -> Result<u8> {
     match tool {
         Tool::Profile(args) => profile::run(args),
         Tool::Compare(args) => compare::run(args),
+        Tool::Predict(args) => fedavg::predict::run(args),
         Tool::Status(args) => status::run(args),
         Tool::Serve(args) => return launch::serve(args),
         Tool::Completions { shell } => {

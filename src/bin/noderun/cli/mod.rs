@@ -69,6 +69,8 @@ pub enum Tool {
     Profile(profile::Args),
     /// Set fedavg runs side by side
     Compare(compare::Args),
+    /// Apply a fedavg run's model to new rows
+    Predict(fedavg::predict::Args),
     /// Show what every rank of a running job is doing
     #[command(after_help = "Example:\n  noderun status --rendezvous node0:29400")]
     Status(status::Args),

@@ -79,7 +79,7 @@ pub struct Options {
     #[arg(long)]
     pub silos: bool,
     /// Make each rank a silo with this file; {rank} stands for its number
-    #[arg(long, value_name = "FILE", requires = "test_data")]
+    #[arg(long, value_name = "FILE")]
     #[arg(conflicts_with_all = ["data", "clients", "partition", "client_column"])]
     pub silo_data: Option<PathBuf>,
 
@@ -199,6 +199,7 @@ impl Options {
         let paths = [
             ("data", Some(&*self.data.data).filter(|&path| path != Path::new("digits"))),
             ("test-data", self.data.test_data.as_deref()),
+            ("schema", self.data.schema.as_deref()),
             ("silo-data", self.silo_data.as_deref()),
             ("speeds", self.speeds.as_ref().and_then(speeds::Source::file)),
         ];

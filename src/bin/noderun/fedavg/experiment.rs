@@ -1,7 +1,6 @@
 //! Options and data, turned into clients and rounds.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use noderun::federated::{Clients, Metrics, Round, Rounds, State, Task};
@@ -43,11 +42,15 @@ const FREE_SETTINGS: [&str; 5] =
     ["data", "rounds", "target-accuracy", "evaluate-every", "grouping"];
 
 impl Experiment {
-    pub fn new(options: Options, typed: Typed, job_rank: Option<JobRank>) -> Result<Self> {
-        options.check()?;
-        let (data, mut holdings) = match &options.silo_data {
-            Some(pattern) => own_silo(pattern, &options, job_rank)?,
-            None => share_out(&options, job_rank)?,
+    pub fn new(
+        options: Options,
+        typed: Typed,
+        data: Dataset,
+        job_rank: Option<JobRank>,
+    ) -> Result<Self> {
+        let mut holdings = match &options.silo_data {
+            Some(_) => own_silo(&data, job_rank)?,
+            None => share_out(&data, &options, job_rank)?,
         };
         let ids = match &data.owners {
             Some(owners) => owners.names.clone(),
@@ -155,7 +158,12 @@ impl Experiment {
     /// What was read and what was assumed, a line each.
     pub fn describe(&self) -> impl Iterator<Item = String> {
         let summary = format!("{}: {}", self.settings["data"], self.summary());
-        self.data.remarks.iter().cloned().chain([summary])
+        let is_dealt = self.options.clients.is_some() || self.typed.contains_key("partition");
+        let named = (is_dealt && self.data.owners.is_some()).then(|| {
+            let count = self.ids.len();
+            format!("the data name their {count} clients, so --clients and --partition do nothing")
+        });
+        self.data.remarks.iter().cloned().chain(named).chain([summary])
     }
 
     pub fn summary(&self) -> String {
@@ -164,12 +172,13 @@ impl Experiment {
             Some(_) => "each silo's own".to_owned(),
             None => train.len().to_string(),
         };
+        let whose = if self.data.has_own_test { "this silo has " } else { "" };
         let validation = match (self.options.validation_fraction * 1e4).round() / 100.0 {
             0.0 => String::new(),
             percent => format!(", {percent} % of them for validation"),
         };
         format!(
-            "{training} training samples of {shape} in {} classes{validation}; {} test samples ({split})",
+            "{training} training samples of {shape} in {} classes{validation}; {whose}{} test samples ({split})",
             classes.len(),
             test.len()
         )
@@ -181,40 +190,28 @@ fn counts_ranks(options: &Options) -> bool {
     options.has_silos() && options.clients.is_none() && options.data.client_column.is_none()
 }
 
-fn share_out(options: &Options, job_rank: Option<JobRank>) -> Result<(Dataset, Vec<Vec<u32>>)> {
-    let data = Dataset::load(&options.data)?;
+fn share_out(
+    data: &Dataset,
+    options: &Options,
+    job_rank: Option<JobRank>,
+) -> Result<Vec<Vec<u32>>> {
     let clients = if counts_ranks(options) {
         job_rank.map_or(1, |job_rank| job_rank.ranks)
     } else {
         options.clients.unwrap_or(DEFAULT_CLIENTS)
     };
-    let holdings = match &data.owners {
-        Some(owners) => partition::by_owner(&owners.of_sample, owners.names.len()),
-        None => options.partition.split(&data.train.labels, clients, options.seed)?,
-    };
-    Ok((data, holdings))
+    match &data.owners {
+        Some(owners) => Ok(partition::by_owner(&owners.of_sample, owners.names.len())),
+        None => options.partition.split(&data.train.labels, clients, options.seed),
+    }
 }
 
-fn own_silo(
-    pattern: &Path,
-    options: &Options,
-    job_rank: Option<JobRank>,
-) -> Result<(Dataset, Vec<Vec<u32>>)> {
-    let numbered = pattern.to_str().filter(|pattern| pattern.contains("{rank}"));
-    let path = match (numbered, job_rank) {
-        (Some(pattern), Some(job_rank)) => {
-            pattern.replace("{rank}", &job_rank.rank.to_string()).into()
-        }
-        // Which files this host has is not known yet, so the common one stands in for them.
-        (Some(_), None) => options.data.test_data.clone().unwrap_or_default(),
-        (None, _) => PathBuf::from(pattern),
-    };
-    let data = Dataset::load_silo(&path, &options.data)?;
+fn own_silo(data: &Dataset, job_rank: Option<JobRank>) -> Result<Vec<Vec<u32>>> {
     let JobRank { rank, ranks } = job_rank.unwrap_or(JobRank { rank: 0, ranks: 1 });
     ensure!(rank < ranks, "RANK is {rank}, but WORLD_SIZE is {ranks}");
     let mut holdings = vec![Vec::new(); ranks];
     holdings[rank].extend(0..data.train.len() as u32);
-    Ok((data, holdings))
+    Ok(holdings)
 }
 
 /// Every setting in one spelling, defaults included, under the name of its option.

@@ -8,6 +8,7 @@ mod experiment;
 mod folder;
 mod network;
 mod partition;
+pub mod predict;
 mod random;
 mod ranges;
 pub mod record;
@@ -18,6 +19,7 @@ mod schedule;
 mod scorecard;
 mod scores;
 mod shape;
+mod site;
 mod speeds;
 mod strategy;
 mod summary;
@@ -30,41 +32,67 @@ use anyhow::{Context, Result, ensure};
 use noderun::{Error, Node};
 
 pub use self::args::Args;
+use self::args::{Options, Typed};
+use self::data::{Dataset, Silo};
 pub use self::experiment::default_settings;
 use self::experiment::{Experiment, JobRank};
 pub use self::ranges::share;
 use self::reporter::Reporter;
+use self::resume::Saved;
+use self::site::Site;
 pub use self::strategy::STRATEGY_SETTINGS;
 use crate::output;
 
 /// Refuses bad input on the launcher, before any rank starts. That of `host` 0 says what it read.
 pub fn check(args: &Args, run_dir: Option<&Path>, host: usize, hosts: usize) -> Result<()> {
-    let experiment = prepare(args, None)?;
-    experiment.network()?;
-    experiment.rounds(None)?.check()?;
-    let done = resume::check(&experiment, args, run_dir, hosts)?;
+    let (options, typed) = resume::options(args)?;
+    options.check()?;
+    let saved = Saved::find_checked(args, run_dir, hosts)?;
+    let saved = saved.as_ref();
+    let mut lines = Vec::new();
+    if let Some(pattern) = &options.silo_data {
+        // The rest depends on the other sites' files, so the ranks check it when they meet.
+        let stored = saved.and_then(|saved| saved.inputs.clone());
+        resume::explain(Silo::check(pattern, &options.data, stored), saved)?;
+    } else {
+        let experiment = prepare(options, typed, saved, None)?;
+        experiment.network()?;
+        experiment.rounds(None)?.check()?;
+        resume::explain(saved.map_or(Ok(()), |saved| saved.check(&experiment)), saved)?;
+        lines.extend(experiment.describe());
+    }
+    lines.extend(
+        saved.map(|saved| format!("continuing after round {}", saved.state.rounds().len())),
+    );
     if host == 0 {
-        let continuing = done.map(|done| format!("continuing after round {done}"));
-        for line in experiment.describe().chain(continuing) {
-            output::note(output::printable(&line));
-        }
+        tell(lines);
     }
     Ok(())
 }
 
 /// Runs as one rank.
 pub fn run(args: &Args) -> Result<()> {
-    // All reading comes before joining, so that a restarted rank does not hold up the others.
     let job_rank =
         JobRank { rank: variable("RANK").unwrap_or(0), ranks: variable("WORLD_SIZE").unwrap_or(1) };
-    let experiment = prepare(args, Some(job_rank))?;
-    let mut network = experiment.network()?;
     let folder = std::env::var_os("NODERUN_RUN_DIR").map(PathBuf::from);
     let folder = folder.context("NODERUN_RUN_DIR is not set; name a folder with --run-dir")?;
-    let saved = resume::saved_state(args, Some(&folder))?.map(|(_, state)| state);
-    for line in &experiment.data.silo_remarks {
-        output::note(output::printable(line));
-    }
+    let (options, typed) = resume::options(args)?;
+    let saved = Saved::find(args, Some(&folder))?;
+    // All reading comes before joining, so that a restarted rank does not hold up the others.
+    let (node, experiment) = if options.silo_data.is_some() {
+        let site = Site { args, folder: &folder, saved: saved.as_ref(), job_rank };
+        let (node, experiment) = site.join(options, typed)?;
+        if variable("LOCAL_RANK").unwrap_or(0) == 0 {
+            tell(experiment.describe());
+        }
+        tell(experiment.data.silo_remarks.iter().cloned());
+        (node, experiment)
+    } else {
+        let experiment = prepare(options, typed, saved.as_ref(), Some(job_rank))?;
+        (Node::from_env()?, experiment)
+    };
+    let saved = saved.map(|saved| saved.state);
+    let mut network = experiment.network()?;
     let reporter = RefCell::new(Reporter::new(&experiment, folder, args));
     let rounds = experiment
         .rounds(saved)?
@@ -72,7 +100,6 @@ pub fn run(args: &Args) -> Result<()> {
         .on_round(|round, state| Ok(reporter.borrow_mut().round(round, state)?))
         .on_finish(|state| Ok(reporter.borrow_mut().finish(state)?));
 
-    let node = Node::from_env()?;
     match rounds.run(&node, &mut network, |network, task| Ok(experiment.train(network, task))) {
         // Every rank has this error. In a strict job, rank 0 is enough to say it and fail the job.
         Err(Error::Federated(_)) if node.rank() != 0 && !node.is_elastic() => return Ok(()),
@@ -91,10 +118,21 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Reads the data.
-fn prepare(args: &Args, job_rank: Option<JobRank>) -> Result<Experiment> {
-    let (options, typed) = resume::options(args)?;
-    Experiment::new(options, typed, job_rank)
+/// Reads the data that every rank holds.
+fn prepare(
+    options: Options,
+    typed: Typed,
+    saved: Option<&Saved>,
+    job_rank: Option<JobRank>,
+) -> Result<Experiment> {
+    let data = Dataset::load(&options.data, saved.and_then(|saved| saved.inputs.as_ref()));
+    Experiment::new(options, typed, resume::explain(data, saved)?, job_rank)
+}
+
+fn tell(lines: impl IntoIterator<Item = String>) {
+    for line in lines {
+        output::note(output::printable(&line));
+    }
 }
 
 fn variable(name: &str) -> Option<usize> {

@@ -11,9 +11,6 @@ use noderun::federated::{Metrics, Round};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::data::{Dataset, Scaling};
-use super::shape::{Shape, Volume};
-
 pub const MANIFEST: &str = "settings.json";
 pub const INPUTS: &str = "inputs.json";
 pub const METRICS: &str = "metrics.csv";
@@ -38,20 +35,6 @@ pub struct Manifest {
     pub settings: Settings,
     /// Absent until the last round is done.
     pub result: Option<Outcome>,
-}
-
-/// `inputs.json`: what another program needs to feed the model and to read its answers.
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Inputs {
-    version: u32,
-    shape: Vec<usize>,
-    /// Empty unless the data are a table that names its columns.
-    pub feature_columns: Vec<String>,
-    label_column: Option<String>,
-    scaling: Scaling,
-    pub classes: Vec<String>,
-    /// Where the test samples come from, in words.
-    test_split: String,
 }
 
 /// `diverged.json`. It stands alone, since a run can diverge before it has saved anything else.
@@ -115,32 +98,8 @@ impl Divergence {
     }
 }
 
-impl Inputs {
-    pub fn of(data: &Dataset) -> Self {
-        let heading = data.heading.clone().map(|heading| (heading.features, heading.label));
-        let (feature_columns, label_column) = heading.unzip();
-        Self {
-            version: VERSION,
-            shape: match data.shape {
-                Shape::Row(features) => vec![features],
-                Shape::Image(Volume { channels, height, width }) => vec![channels, height, width],
-            },
-            feature_columns: feature_columns.unwrap_or_default(),
-            label_column,
-            scaling: data.scaling.clone(),
-            classes: data.classes.clone(),
-            test_split: data.split.clone(),
-        }
-    }
-
-    /// `None` if the folder has none.
-    pub fn read(folder: &Path) -> Result<Option<Self>> {
-        read_versioned(&folder.join(INPUTS))
-    }
-}
-
 /// Looks at the version first, since a later one may have any other fields.
-fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+pub fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     #[derive(Deserialize)]
     struct Versioned {
         version: u32,

@@ -11,7 +11,7 @@ use noderun::Error;
 use noderun::federated::{self, Fault, Round, State};
 
 use super::experiment::Experiment;
-use super::record::{self, Divergence, Inputs, Manifest, Outcome, Row};
+use super::record::{self, Divergence, Manifest, Outcome, Row};
 use super::scorecard::Scorecard;
 use super::{Args, folder, report, summary, tensorboard};
 use crate::output::{self, ClosedPipe, Progress, RunFolder, csv_text, percent, printable};
@@ -179,7 +179,7 @@ impl<'a> Reporter<'a> {
             state.model().save(staging.path().join("model.safetensors"))?;
             staging.write_json(record::MANIFEST, &manifest)?;
             staging.write_csv(record::METRICS, &rows)?;
-            staging.write_json(record::INPUTS, &Inputs::of(&experiment.data))?;
+            staging.write_json(record::INPUTS, &experiment.data.inputs)?;
             staging.write_csv("clients.csv", client_rows(experiment))?;
             let card = Scorecard::of(experiment, state);
             if let Some(card) = &card {

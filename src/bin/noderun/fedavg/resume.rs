@@ -6,8 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use noderun::federated::State;
 
 use super::args::{Args, Options, Typed};
+use super::data::Inputs;
 use super::experiment::Experiment;
-use super::record::{DATA_DIGEST, Inputs, Manifest};
+use super::record::{DATA_DIGEST, Manifest};
 
 /// The job's options. On a resume, the folder supplies every one that was not typed again.
 pub fn options(args: &Args) -> Result<(Options, Typed)> {
@@ -21,76 +22,78 @@ pub fn options(args: &Args) -> Result<(Options, Typed)> {
     Ok((args.options.clone(), args.typed.clone()))
 }
 
-/// The checkpoint to go on from. The run's own comes first, since the job may have been restarted.
-pub fn saved_state<'a>(
-    args: &'a Args,
-    run_dir: Option<&'a Path>,
-) -> Result<Option<(&'a Path, State)>> {
-    for folder in run_dir.into_iter().chain(args.resumed_folder()).filter(|path| path.is_dir()) {
-        if let Some(state) = State::load(folder)? {
-            return Ok(Some((folder, state)));
+/// A run to go on from.
+pub struct Saved<'a> {
+    folder: &'a Path,
+    pub state: State,
+    /// How its data were encoded, which they must be again.
+    pub inputs: Option<Inputs>,
+    /// Whether the user asked for it, and did not merely name its folder with `--run-dir`.
+    is_wanted: bool,
+}
+
+impl<'a> Saved<'a> {
+    /// The run folder's own checkpoint comes first, since the job may have been restarted.
+    pub fn find(args: &'a Args, run_dir: Option<&'a Path>) -> Result<Option<Self>> {
+        for folder in folders(args, run_dir) {
+            if let Some(state) = State::load(folder)? {
+                let (inputs, is_wanted) = (Inputs::read(folder)?, args.resume.is_some());
+                return Ok(Some(Self { folder, state, inputs, is_wanted }));
+            }
         }
+        Ok(None)
     }
-    Ok(None)
-}
 
-/// Refuses a job that has nothing to resume, or that would write over another run. Gives the
-/// rounds that the checkpoint has done, if there is one.
-pub fn check(
-    experiment: &Experiment,
-    args: &Args,
-    run_dir: Option<&Path>,
-    hosts: usize,
-) -> Result<Option<usize>> {
-    // Read before the checkpoint, which a running job writes first.
-    let manifest = run_dir.map(Manifest::read).transpose()?.flatten();
-    let saved = saved_state(args, run_dir)?;
-    // Of several hosts, one has the folder and hands the state to the rest.
-    if let (Some(folder), None, 1) = (args.resumed_folder(), &saved, hosts) {
-        bail!(
-            "cannot resume {}: it has no checkpoint; name a fedavg run's folder",
-            folder.display()
-        );
+    /// Also refuses a job that has nothing to resume, or that would write over another run.
+    pub fn find_checked(
+        args: &'a Args,
+        run_dir: Option<&'a Path>,
+        hosts: usize,
+    ) -> Result<Option<Self>> {
+        // Read before the checkpoint, which a running job writes first.
+        let manifest = run_dir.map(Manifest::read).transpose()?.flatten();
+        let saved = Self::find(args, run_dir)?;
+        // Of several hosts, one has the folder and hands the state to the rest.
+        if let (Some(folder), None, 1) = (args.resumed_folder(), &saved, hosts) {
+            bail!(
+                "cannot resume {}: it has no checkpoint; name a fedavg run's folder",
+                folder.display()
+            );
+        }
+        if let Some(folder) = run_dir.filter(|_| manifest.is_some()) {
+            ensure!(
+                saved.as_ref().is_some_and(|saved| saved.folder == folder),
+                "{} holds a run without its checkpoint; choose another --run-dir",
+                folder.display()
+            );
+        }
+        Ok(saved)
     }
-    if let Some(folder) = run_dir.filter(|_| manifest.is_some()) {
+
+    /// Refuses an experiment that is not this run.
+    pub fn check(&self, experiment: &Experiment) -> Result<()> {
         ensure!(
-            saved.as_ref().is_some_and(|&(source, _)| source == folder),
-            "{} holds a run without its checkpoint; choose another --run-dir",
-            folder.display()
+            self.state.settings().get(DATA_DIGEST) == experiment.settings.get(DATA_DIGEST),
+            "the training or test samples are not that run's ({DATA_DIGEST} differs)"
         );
+        Ok(experiment.rounds(Some(self.state.clone()))?.check()?)
     }
-    let Some((folder, state)) = saved else { return Ok(None) };
-    let done = state.rounds().len();
-    let same_run = same_data(experiment, folder, &state)
-        .and_then(|()| Ok(experiment.rounds(Some(state))?.check()?));
-    same_run.map(|()| Some(done)).with_context(|| match args.resume {
-        Some(_) => format!("cannot resume {}", folder.display()),
-        None => format!("{} holds another run; choose another --run-dir", folder.display()),
+}
+
+/// The folders that may hold the run so far.
+pub fn folders<'a>(args: &'a Args, run_dir: Option<&'a Path>) -> impl Iterator<Item = &'a Path> {
+    run_dir.into_iter().chain(args.resumed_folder()).filter(|path| path.is_dir())
+}
+
+/// Adds to an error in the data or the settings that it keeps the `saved` run from going on.
+pub fn explain<T>(result: Result<T>, saved: Option<&Saved>) -> Result<T> {
+    let Some(Saved { folder, is_wanted, .. }) = saved else { return result };
+    let folder = folder.display();
+    result.with_context(|| {
+        if *is_wanted {
+            format!("cannot resume {folder}")
+        } else {
+            format!("{folder} holds another run; choose another --run-dir")
+        }
     })
-}
-
-/// The digest is of values alone, so the names of columns and classes are compared beside it.
-fn same_data(experiment: &Experiment, folder: &Path, state: &State) -> Result<()> {
-    if let Some(then) = Inputs::read(folder)? {
-        let now = Inputs::of(&experiment.data);
-        same_names("feature", &now.feature_columns, &then.feature_columns)?;
-        same_names("class", &now.classes, &then.classes)?;
-    }
-    ensure!(
-        state.settings().get(DATA_DIGEST) == experiment.settings.get(DATA_DIGEST),
-        "the training or test samples are not that run's ({DATA_DIGEST} differs)"
-    );
-    Ok(())
-}
-
-fn same_names(what: &str, now: &[String], then: &[String]) -> Result<()> {
-    let Some(index) = (0..now.len().max(then.len())).find(|&i| now.get(i) != then.get(i)) else {
-        return Ok(());
-    };
-    let [now, then] = [now, then]
-        .map(|names| names.get(index).map_or("not named".to_owned(), |name| format!("{name:?}")));
-    bail!(
-        "{what} {} is {now}, but was {then} in that run; keep the names and their order",
-        index + 1
-    )
 }

@@ -2,8 +2,11 @@
 
 use std::fmt;
 
-/// What one sample is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+use serde::{Deserialize, Serialize};
+
+/// What one sample is. Files hold it as the list of its sides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "Vec<usize>", try_from = "Vec<usize>")]
 pub enum Shape {
     Row(usize),
     Image(Volume),
@@ -14,6 +17,30 @@ impl Shape {
         match self {
             Self::Row(features) => features,
             Self::Image(volume) => volume.size(),
+        }
+    }
+}
+
+impl From<Shape> for Vec<usize> {
+    fn from(shape: Shape) -> Self {
+        match shape {
+            Shape::Row(features) => vec![features],
+            Shape::Image(Volume { channels, height, width }) => vec![channels, height, width],
+        }
+    }
+}
+
+impl TryFrom<Vec<usize>> for Shape {
+    type Error = &'static str;
+
+    fn try_from(sides: Vec<usize>) -> Result<Self, Self::Error> {
+        let size = sides.iter().try_fold(1_usize, |size, &side| size.checked_mul(side));
+        match (size, &sides[..]) {
+            (Some(1..), &[features]) => Ok(Self::Row(features)),
+            (Some(1..), &[channels, height, width]) => {
+                Ok(Self::Image(Volume { channels, height, width }))
+            }
+            _ => Err("the shape is neither a row nor an image"),
         }
     }
 }

@@ -5,7 +5,8 @@ use noderun::half::f16;
 use noderun::ndarray::{ArrayD, IxDyn, ShapeBuilder};
 
 use super::names::Collector;
-use super::{Features, Names, Part, Shape, Volume, numbers};
+use super::part::Part;
+use super::{Features, Names, Shape, Volume, numbers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -88,11 +89,11 @@ impl Array {
     }
 
     /// These samples, with their classes and clients.
-    pub fn into_part(self, labels: &Self, owners: Option<&Self>) -> Result<Part> {
-        let labels = labels.names_for(&self)?;
+    pub fn into_part(self, labels: Option<&Self>, owners: Option<&Self>) -> Result<Part> {
+        let labels = labels.map(|labels| labels.names_for(&self)).transpose()?.unwrap_or_default();
         let owners = owners.map(|owners| owners.names_for(&self)).transpose()?;
         let (shape, features) = self.into_features()?;
-        Ok(Part { shape, features, heading: None, labels, owners })
+        Ok(Part::of_array(shape, features, labels, owners))
     }
 
     fn names_for(&self, samples: &Self) -> Result<Names> {

@@ -1,60 +1,33 @@
 //! What each column of a table is for: a feature, the label, the client, or nothing.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Options;
+use super::layout::{Heading, pair};
+use super::notes::{Notes, listed};
+use super::{Options, Usage};
 
 const LABEL_NAMES: [&str; 5] = ["label", "labels", "class", "target", "y"];
-/// Columns that a message lists.
-const MOST_LISTED: usize = 20;
-
-/// A table's columns by their names, which is how a second file is matched with it.
-#[derive(Clone, Debug)]
-pub struct Heading {
-    pub features: Vec<String>,
-    pub label: String,
-    /// The clients' column and those that are left out, in lower case.
-    others: HashSet<String>,
-}
 
 /// A table's columns by their places.
 pub struct Roles {
     pub features: Vec<usize>,
-    pub label: usize,
+    /// Rows to predict need none.
+    pub label: Option<usize>,
     pub owner: Option<usize>,
+    /// The features that are categories, whatever they look like.
+    pub categorical: HashSet<usize>,
 }
 
 pub struct Columns<'a> {
+    pub file: &'a str,
     /// Empty if the file has no header.
     pub names: &'a [String],
     pub count: usize,
 }
 
 impl Columns<'_> {
-    /// The roles that the columns of these names have in `like`, or else that `options` give them.
-    pub fn roles(
-        &self,
-        options: &Options,
-        like: Option<&Heading>,
-        remarks: &mut Vec<String>,
-    ) -> Result<Roles> {
-        match like {
-            Some(like) if !self.names.is_empty() => self.matched(like, remarks),
-            _ => self.chosen(options, remarks),
-        }
-    }
-
-    /// `None` if the columns have no names.
-    pub fn heading(&self, roles: &Roles) -> Option<Heading> {
-        Some(Heading {
-            label: self.names.get(roles.label)?.clone(),
-            features: roles.features.iter().map(|&column| self.names[column].clone()).collect(),
-            others: self.others(roles).map(|name| name.to_lowercase()).collect(),
-        })
-    }
-
     pub fn describe(&self, column: usize) -> String {
         match self.names.get(column).filter(|name| !name.is_empty()) {
             Some(name) => format!("column {} ({name:?})", column + 1),
@@ -62,7 +35,8 @@ impl Columns<'_> {
         }
     }
 
-    fn chosen(&self, options: &Options, remarks: &mut Vec<String>) -> Result<Roles> {
+    /// The roles that `options` give.
+    pub fn chosen(&self, options: &Options, notes: &mut Notes) -> Result<Roles> {
         let find = |option: &str, name| self.find(name).with_context(|| option.to_owned());
         let owner = options.client_column.as_ref().map(|name| find("--client-column", name));
         let owner = owner.transpose()?;
@@ -72,28 +46,26 @@ impl Columns<'_> {
             features.retain(|&column| column != ignored);
         }
         if self.names.first().is_some_and(String::is_empty) && features.first() == Some(&0) {
-            remarks.push("left out column 1, which has no name and may be row numbers".to_owned());
+            notes.remark(self.file, "left out column 1, which has no name and may be row numbers");
             features.remove(0);
         }
         let label = match &options.label {
             Some(name) => find("--label", name)?,
-            None => self.guess_label(&features, remarks)?,
+            None => self.guess_label(&features, notes)?,
         };
         ensure!(Some(label) != owner, "--label and --client-column name the same column");
         features.retain(|&column| column != label);
         ensure!(!features.is_empty(), "no column is left for the features");
-        // In a file that is sorted by class, an identifier gives the answer away.
-        let is_identifier = |&&column: &&usize| self.names.get(column).is_some_and(|n| says_id(n));
-        if let Some(&column) = features.iter().find(is_identifier) {
-            let column = self.describe(column);
-            remarks.push(format!(
-                "took {column} as a feature; if it is an identifier, name it with --ignore-columns"
-            ));
-        }
-        Ok(Roles { features, label, owner })
+        let categorical = options.categorical.iter().map(|name| find("--categorical", name));
+        Ok(Roles {
+            features,
+            label: Some(label),
+            owner,
+            categorical: categorical.collect::<Result<_>>()?,
+        })
     }
 
-    fn guess_label(&self, free: &[usize], remarks: &mut Vec<String>) -> Result<usize> {
+    fn guess_label(&self, free: &[usize], notes: &mut Notes) -> Result<usize> {
         let is_called = |column: usize, name: &str| {
             self.names.get(column).is_some_and(|own| own.eq_ignore_ascii_case(name))
         };
@@ -105,48 +77,50 @@ impl Columns<'_> {
         }
         let last = *free.last().context("no column is left for the labels")?;
         let column = self.describe(last);
-        remarks.push(format!("took the labels from {column}; --label names another"));
+        notes.remark(
+            self.file,
+            format_args!("took the labels from {column}; --label names another"),
+        );
         Ok(last)
     }
 
-    /// The options play no part here, since a column's number means nothing in a second file.
-    fn matched(&self, like: &Heading, remarks: &mut Vec<String>) -> Result<Roles> {
-        let mut unused: HashMap<String, Vec<usize>> = HashMap::new();
-        for (column, name) in self.names.iter().enumerate() {
-            unused.entry(name.to_lowercase()).or_default().push(column);
+    /// The roles that the columns called `keys` have in `like`, less the features that this file
+    /// lacks. The options play no part, since a column's number means nothing in a second file.
+    pub fn matched(
+        &self,
+        keys: &[String],
+        like: &Heading,
+        usage: Usage,
+        notes: &mut Notes,
+    ) -> Result<Roles> {
+        let wanted = [std::slice::from_ref(&like.layout.label), &like.features].concat();
+        let places = pair(&wanted, keys);
+        let is_known = pair(keys, &like.layout.columns);
+        let used: HashSet<usize> = places.iter().flatten().copied().collect();
+        let used_names: HashSet<&String> = used.iter().filter_map(|&c| self.names.get(c)).collect();
+        let is_new = |column: &usize| !used.contains(column) && is_known[*column].is_none();
+        let new = Vec::from_iter((0..self.names.len()).filter(is_new).map(|c| &self.names[c]));
+        if let Some(name) = new.iter().find(|name| used_names.contains(*name)) {
+            bail!("several columns are called {name:?}; give each a name of its own");
         }
-        let mut take = |name: &String| {
-            let alike = unused.entry(name.to_lowercase()).or_default();
-            let exact = Vec::from_iter((0..alike.len()).filter(|&i| self.names[alike[i]] == *name));
-            match (alike.len(), &exact[..]) {
-                (0, _) => bail!(
-                    "it lacks the other file's column {name:?} (it has {}); add it, or leave it out \
-                     with --ignore-columns",
-                    listed(self.names.iter())
-                ),
-                (1, _) => Ok(alike.remove(0)),
-                (_, &[index]) => Ok(alike.remove(index)),
-                _ => bail!("several columns are called {name:?}; give each a name of its own"),
-            }
-        };
-        let label = take(&like.label)?;
-        let features = like.features.iter().map(take).collect::<Result<_>>()?;
-        let roles = Roles { features, label, owner: None };
-        let is_new = |name: &&String| !like.others.contains(&name.to_lowercase());
-        let new = Vec::from_iter(self.others(&roles).filter(is_new));
         if !new.is_empty() {
-            remarks.push(format!("left out {}, which the other file lacks", listed(new)));
+            let new = listed(new);
+            notes.remark(self.file, format_args!("left out {new}, which the other file lacks"));
         }
-        Ok(roles)
-    }
-
-    /// The names of the columns that are neither features nor the label.
-    fn others(&self, roles: &Roles) -> impl Iterator<Item = &String> {
-        let mut is_used = vec![false; self.count];
-        for &column in roles.features.iter().chain([&roles.label]) {
-            is_used[column] = true;
-        }
-        self.names.iter().zip(is_used).filter_map(|(name, is_used)| (!is_used).then_some(name))
+        ensure!(
+            places[0].is_some() || usage == Usage::Prediction,
+            "it lacks the other file's column {:?} (it has {}); add it",
+            like.layout.label,
+            listed(keys)
+        );
+        let features = like.features.iter().zip(&places[1..]);
+        let categorical = features.filter(|(name, _)| like.categorical.contains(name));
+        Ok(Roles {
+            features: places[1..].iter().flatten().copied().collect(),
+            label: places[0],
+            owner: None,
+            categorical: categorical.filter_map(|(_, &place)| place).collect(),
+        })
     }
 
     /// A column by its name, in any letter case, or by its number from 1.
@@ -169,16 +143,4 @@ impl Columns<'_> {
             _ => bail!("no column is {wanted:?}; there are {}", listed(self.names)),
         }
     }
-}
-
-/// Whether a name is like `id`, `patient_id` or `PassengerId`.
-fn says_id(name: &str) -> bool {
-    let mut words = name.rsplit(|c: char| !c.is_alphanumeric());
-    words.next().is_some_and(|last| last.eq_ignore_ascii_case("id") || last.ends_with("Id"))
-}
-
-fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
-    let mut names = names.into_iter().map(|name| format!("{name:?}"));
-    let first = Vec::from_iter(names.by_ref().take(MOST_LISTED)).join(", ");
-    if names.next().is_some() { first + " and more" } else { first }
 }

@@ -5,17 +5,19 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use super::array::{Array, Element, Kind};
-use super::{Part, Parts, file};
+use super::file;
+use super::part::{Part, Parts};
 use crate::output::file_name;
 
+pub fn has_images(folder: &Path) -> Result<bool> {
+    Ok(find(&file::list(folder)?, &["train"], "images")?.is_some())
+}
+
 pub fn read(folder: &Path) -> Result<Parts> {
-    let entries = folder.read_dir()?.map(|entry| Ok(entry?.path()));
-    let mut files = entries.collect::<Result<Vec<PathBuf>>>()?;
-    files.retain(|path| path.is_file());
-    files.sort();
+    let files = file::list(folder)?;
     let train = read_pair(&files, &["train"])?.context(
-        "it has no train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not; \
-         for a CSV or .npz file, name the file itself",
+        "it has no train-images-idx3-ubyte and train-labels-idx1-ubyte, gzipped or not, nor \
+         CIFAR's .bin files or LEAF's .json files; for a CSV or .npz file, name the file itself",
     )?;
     Ok((train, read_pair(&files, &["t10k", "test"])?))
 }
@@ -24,7 +26,7 @@ fn read_pair(files: &[PathBuf], split: &[&str]) -> Result<Option<Part>> {
     match (find(files, split, "images")?, find(files, split, "labels")?) {
         (Some(images), Some(labels)) => {
             let labels = read_array(labels)?;
-            read_array(images)?.into_part(&labels, None).map(Some)
+            read_array(images)?.into_part(Some(&labels), None).map(Some)
         }
         (Some(images), None) => bail!("{} has no file of labels beside it", file_name(images)),
         (None, Some(labels)) => bail!("{} has no file of images beside it", file_name(labels)),

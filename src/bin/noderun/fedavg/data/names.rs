@@ -1,6 +1,6 @@
 //! A column of class or client names.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use anyhow::{Result, bail};
 use unicode_normalization::UnicodeNormalization;
@@ -13,25 +13,35 @@ pub struct Names {
 }
 
 impl Names {
-    /// All names of several columns: numbers in their order, then text.
-    pub(super) fn sorted_union(columns: &[&Self]) -> Vec<String> {
-        let mut names: Vec<_> = columns.iter().flat_map(|column| column.names.clone()).collect();
-        let value = |name: &str| name.parse().unwrap_or(f64::INFINITY);
-        names.sort_by(|a, b| value(a).total_cmp(&value(b)).then(a.cmp(b)));
-        names.dedup();
-        names
+    /// Each name's place in `order`, where it may be spelled otherwise.
+    pub(super) fn places_in(&self, order: &[String]) -> Vec<Option<u32>> {
+        let exact: HashMap<&String, u32> = order.iter().zip(0..).collect();
+        let alike: HashMap<String, u32> =
+            order.iter().map(|name| likeness(name)).zip(0..).collect();
+        let place = |name: &String| exact.get(name).or_else(|| alike.get(&likeness(name))).copied();
+        self.names.iter().map(place).collect()
     }
 
-    /// Each sample's place in `order`, which has all of these names.
-    pub(super) fn numbered_as(&self, order: &[String]) -> Vec<u32> {
-        let place: HashMap<&String, u32> = order.iter().zip(0..).collect();
-        let places: Vec<u32> = self.names.iter().map(|name| place[name]).collect();
-        self.of_sample.iter().map(|&name| places[name as usize]).collect()
+    /// The same samples under other names, which may join several of these.
+    pub(super) fn renamed(&self, rename: impl Fn(&str) -> &str) -> Self {
+        let mut collector = Collector::default();
+        for name in &self.names {
+            collector.push_unchecked(rename(name));
+        }
+        let Self { names, of_sample: places } = collector.names;
+        Self {
+            names,
+            of_sample: self.of_sample.iter().map(|&name| places[name as usize]).collect(),
+        }
     }
 
-    pub(super) fn into_sorted(self) -> Self {
-        let names = Self::sorted_union(&[&self]);
-        Self { of_sample: self.numbered_as(&names), names }
+    pub(super) fn to_sorted(&self) -> Self {
+        let names = sorted(self.names.clone());
+        let places = Vec::from_iter(self.places_in(&names).into_iter().flatten());
+        Self {
+            names,
+            of_sample: self.of_sample.iter().map(|&name| places[name as usize]).collect(),
+        }
     }
 
     pub(super) fn counts(&self) -> Vec<usize> {
@@ -75,6 +85,13 @@ impl Collector {
         Ok(())
     }
 
+    /// Takes any spelling as it is, for labels that are only compared with a model's answers.
+    pub fn push_unchecked(&mut self, spelling: &str) {
+        let place = self.by_spelling.entry(canonical(spelling));
+        let place = *place.or_insert_with_key(|name| self.names.add(name.clone()));
+        self.names.of_sample.push(place);
+    }
+
     fn admit(&mut self, spelling: &str) -> Result<u32> {
         let name = canonical(spelling);
         if name.is_empty() {
@@ -83,13 +100,10 @@ impl Collector {
         if ["nan", "n/a", "#n/a"].contains(&name.to_lowercase().as_str()) {
             bail!("{name:?} is a missing value; fill it in or remove the row");
         }
-        // `a` and `A` are different classes of a set of letters.
-        let likeness = match name.chars().count() {
-            1 => name.clone(),
-            _ => name.trim_end_matches('.').to_lowercase().replace('’', "'").replace('–', "-"),
-        };
-        let place =
-            *self.by_likeness.entry(likeness).or_insert_with(|| self.names.add(name.clone()));
+        let place = *self
+            .by_likeness
+            .entry(likeness(&name))
+            .or_insert_with(|| self.names.add(name.clone()));
         let known = &self.names.names[place as usize];
         if *known != name {
             bail!("{name:?} is nearly {known:?}; spell them the same, or clearly apart");
@@ -97,6 +111,29 @@ impl Collector {
         self.by_spelling.insert(spelling.to_owned(), place);
         Ok(place)
     }
+}
+
+/// What is left of a name without its letter case, a final full stop, and the kind of its
+/// apostrophes and dashes.
+pub fn likeness(name: &str) -> String {
+    // `a` and `A` are different classes of a set of letters.
+    let stem = if name.chars().count() == 1 { name } else { name.trim_end_matches('.') };
+    match stem.chars().count() {
+        1 => stem.to_owned(),
+        _ => stem.to_lowercase().replace('’', "'").replace('–', "-"),
+    }
+}
+
+/// Each name once, in the first of its alike spellings: numbers in their order, then text.
+pub fn distinct(spellings: impl IntoIterator<Item = String>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    sorted(spellings.into_iter().filter(|name| seen.insert(likeness(name))).collect())
+}
+
+fn sorted(mut names: Vec<String>) -> Vec<String> {
+    let value = |name: &str| name.parse().unwrap_or(f64::INFINITY);
+    names.sort_by(|a, b| value(a).total_cmp(&value(b)).then(a.cmp(b)));
+    names
 }
 
 /// One spelling for each text (Unicode's NFKC) and for each number (`1`, not `1.0` or `1e0`).

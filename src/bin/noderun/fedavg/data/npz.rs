@@ -7,7 +7,8 @@ use ndarray_npy::npy::header::Header;
 use zip::ZipArchive;
 
 use super::array::{Array, Element, Kind};
-use super::{Options, Part, Parts, file};
+use super::part::{Part, Parts};
+use super::{Options, Usage, file};
 
 const FEATURES: &[&str] = &["x", "images", "features", "data", "inputs"];
 const LABELS: &[&str] = &["y", "labels", "label", "targets", "target"];
@@ -16,9 +17,10 @@ const DAMAGED: &str = "it is truncated or damaged; fetch or save it again";
 struct Archive {
     zip: ZipArchive<Cursor<Vec<u8>>>,
     names: Vec<String>,
+    usage: Usage,
 }
 
-pub fn read(bytes: Vec<u8>, options: &Options) -> Result<Parts> {
+pub fn read(bytes: Vec<u8>, options: &Options, usage: Usage) -> Result<Parts> {
     ensure!(options.ignore_columns.is_empty(), "--ignore-columns is for CSV files");
     let mut zip = ZipArchive::new(Cursor::new(bytes)).context(DAMAGED)?;
     let names = (0..zip.len()).map(|index| Ok(zip.by_index(index)?.name()?.to_string()));
@@ -28,7 +30,7 @@ pub fn read(bytes: Vec<u8>, options: &Options) -> Result<Parts> {
         "it is a zip file without NumPy arrays; unpack it, or save a spreadsheet as CSV"
     );
     let names = names.iter().map(|name| name.trim_end_matches(".npy").to_owned()).collect();
-    let mut archive = Archive { zip, names };
+    let mut archive = Archive { zip, names, usage };
     let test = archive.part("test", options)?;
     let train = match archive.part("train", options)? {
         None => archive.part("", options)?,
@@ -36,7 +38,9 @@ pub fn read(bytes: Vec<u8>, options: &Options) -> Result<Parts> {
     };
     match (train, test) {
         (Some(train), test) => Ok((train, test)),
-        (None, Some(test)) if options.test_data.is_some() => Ok((test, None)),
+        (None, Some(test)) if usage != Usage::Training || options.test_data.is_some() => {
+            Ok((test, None))
+        }
         _ => {
             bail!("it has the arrays {:?}; name them x and y, or x_train and so on", archive.names)
         }
@@ -54,13 +58,14 @@ impl Archive {
             Some(name) => self.find(&[name], split),
             None => self.find(LABELS, split),
         };
-        let labels = labels.with_context(|| missing("labels", "name one with --label"))?;
+        let is_optional = self.usage == Usage::Prediction;
+        ensure!(labels.is_some() || is_optional, missing("labels", "name one with --label"));
         let owners = options.client_column.as_ref().filter(|_| split != "test").map(|name| {
             self.find(&[name], split).with_context(|| missing("clients", "check --client-column"))
         });
         let owners = owners.transpose()?.map(|owners| self.array(owners)).transpose()?;
-        let labels = self.array(labels)?;
-        self.array(features)?.into_part(&labels, owners.as_ref()).map(Some)
+        let labels = labels.map(|labels| self.array(labels)).transpose()?;
+        self.array(features)?.into_part(labels.as_ref(), owners.as_ref()).map(Some)
     }
 
     /// The array called `x_train` or `train_x`, for a stem `x` and the split `train`.

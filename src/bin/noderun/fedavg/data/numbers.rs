@@ -1,8 +1,14 @@
 //! Numbers in a CSV file, whose decimal mark may be a point or a comma.
 
-use anyhow::{Result, bail};
+use std::borrow::Cow;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+use anyhow::{Result, bail};
+use serde::{Deserialize, Serialize};
+
+const CURRENCIES: [char; 4] = ['$', '€', '£', '¥'];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
 pub enum Decimal {
     Point,
     Comma,
@@ -54,18 +60,37 @@ fn is_grouped(text: &str, separators: &[char]) -> bool {
         && groups.all(|group| group.len() == 3 && digits(group))
 }
 
+/// A cell without a spreadsheet's sign for money or per cent, and whether it is a percentage.
+pub fn undecorated(cell: &str) -> (Cow<'_, str>, bool) {
+    if let Some(hundredths) = cell.strip_suffix('%') {
+        return (hundredths.trim_end().into(), true);
+    }
+    match cell.strip_prefix('-').and_then(|rest| rest.strip_prefix(CURRENCIES)) {
+        Some(amount) => (format!("-{amount}").into(), false),
+        None => (cell.trim_matches(CURRENCIES).trim().into(), false),
+    }
+}
+
 /// Reads a file's numbers under one decimal mark.
-pub struct Reader(Decimal);
+pub struct Reader {
+    /// `None` if no number depends on it.
+    pub mark: Option<Decimal>,
+}
 
 impl Reader {
     /// Takes the mark from the first of `cells` that only one mark explains. Where none does, a
-    /// cell such as `1,234` could be either, and is an error.
-    pub fn for_cells(cells: impl Iterator<Item = (u64, String)>, separator: u8) -> Result<Self> {
+    /// cell such as `1,234` could be either, and is an error unless a mark is `expected`.
+    pub fn for_cells(
+        cells: impl Iterator<Item = (u64, String)>,
+        separator: u8,
+        expected: Option<Decimal>,
+    ) -> Result<Self> {
         let mut doubtful = None;
         for (line, cell) in cells {
-            match (parse(&cell, Decimal::Point), parse(&cell, Decimal::Comma)) {
-                (Some(_), None) => return Ok(Self(Decimal::Point)),
-                (None, Some(_)) => return Ok(Self(Decimal::Comma)),
+            let bare = undecorated(&cell).0;
+            match (parse(&bare, Decimal::Point), parse(&bare, Decimal::Comma)) {
+                (Some(_), None) => return Ok(Self { mark: Some(Decimal::Point) }),
+                (None, Some(_)) => return Ok(Self { mark: Some(Decimal::Comma) }),
                 // Outside files with semicolons, nobody means a thousand by 1.234.
                 (a, b) if a != b && (separator == b';' || cell.contains(',')) => {
                     doubtful.get_or_insert((line, cell));
@@ -73,31 +98,22 @@ impl Reader {
                 _ => {}
             }
         }
-        let Some((line, cell)) = doubtful else { return Ok(Self(Decimal::Point)) };
-        bail!(
-            "line {line}: {cell:?} may have decimals or thousands; name the decimal mark with \
-             --decimal point or --decimal comma"
-        )
-    }
-
-    pub fn with_mark(decimal: Decimal) -> Self {
-        Self(decimal)
-    }
-
-    pub fn number(&self, cell: &str) -> Result<f64> {
-        match parse(cell, self.0) {
-            Some(value) => Ok(value),
-            None if looks_numeric(cell) => {
-                bail!(
-                    "{cell:?} is not a number with the file's decimal mark {:?}",
-                    self.0.marks().0
-                )
-            }
-            None => bail!(
-                "{:?} is not a finite number; correct it, or leave the column out with \
-                 --ignore-columns (or name it with --label or --client-column)",
-                cell.chars().take(40).collect::<String>()
+        match (doubtful, expected) {
+            (None, _) => Ok(Self { mark: None }),
+            (_, Some(_)) => Ok(Self { mark: expected }),
+            (Some((line, cell)), None) => bail!(
+                "line {line}: {cell:?} may have decimals or thousands; name the decimal mark with \
+                 --decimal point or --decimal comma"
             ),
         }
+    }
+
+    pub fn number(&self, cell: &str) -> Option<f64> {
+        let mark = self.mark.unwrap_or(Decimal::Point);
+        parse(cell, mark).or_else(|| match undecorated(cell) {
+            // A division could miss the number that the same share has without the sign.
+            (bare, true) => format!("{}e-2", parse(&bare, mark)?).parse().ok(),
+            (bare, false) => parse(&bare, mark),
+        })
     }
 }

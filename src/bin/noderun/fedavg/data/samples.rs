@@ -2,6 +2,8 @@
 
 use sha2::{Digest, Sha256};
 
+use super::part::Numeric;
+use super::schema::{Column, Kind};
 use super::{Features, Scaling};
 
 /// Scaled features and class numbers, ready for a network.
@@ -18,18 +20,55 @@ enum Values {
         white: f32,
     },
     Scaled(Vec<f32>),
+    /// A value for each column, so that memory does not grow with the number of categories. That of
+    /// a category is its place in the list, or NaN.
+    Coded {
+        values: Vec<f32>,
+        slots: Vec<Slot>,
+    },
+}
+
+/// Where a column's value goes among the inputs.
+struct Slot {
+    /// The column's first input.
+    input: usize,
+    is_category: bool,
+}
+
+impl Slot {
+    fn of(columns: &[Column]) -> Vec<Self> {
+        let slots = columns.iter().scan(0, |next, column| {
+            let input = *next;
+            *next += column.width();
+            Some(Self { input, is_category: column.kind == Kind::Category })
+        });
+        slots.collect()
+    }
 }
 
 impl Samples {
-    pub(super) fn new(features: Features, scaling: &Scaling, labels: Vec<u32>) -> Self {
-        let width = features.len() / labels.len();
-        let values = match (features, scaling) {
+    /// `samples` must have the shape that `scaling` and any `columns` were fitted to.
+    pub(super) fn new(
+        samples: Numeric,
+        columns: &[Column],
+        scaling: &Scaling,
+        labels: Vec<u32>,
+    ) -> Self {
+        let width = samples.shape.size();
+        let values = match (samples.features, scaling) {
+            (features, _) if columns.iter().any(|column| column.kind == Kind::Category) => {
+                let slots = Slot::of(columns);
+                let values = features.iter().zip(slots.iter().cycle()).map(|(value, slot)| {
+                    if slot.is_category { value as f32 } else { scaling.apply(value, slot.input) }
+                });
+                Values::Coded { values: values.collect(), slots }
+            }
             (Features::Bytes(bytes), &Scaling::Range { low: 0.0, high }) => {
                 Values::Pixels { bytes, white: high as f32 }
             }
             (features, _) => {
                 let values = features.iter().zip((0..width).cycle());
-                Values::Scaled(values.map(|(value, column)| scaling.apply(value, column)).collect())
+                Values::Scaled(values.map(|(value, input)| scaling.apply(value, input)).collect())
             }
         };
         Self { values, width, labels }
@@ -54,6 +93,16 @@ impl Samples {
                 }
             }
             Values::Scaled(values) => row.copy_from_slice(&values[start..][..self.width]),
+            Values::Coded { values, slots } => {
+                row.fill(0.0);
+                for (slot, &value) in slots.iter().zip(&values[sample * slots.len()..]) {
+                    if !slot.is_category {
+                        row[slot.input] = value;
+                    } else if !value.is_nan() {
+                        row[slot.input + value as usize] = 1.0;
+                    }
+                }
+            }
         }
     }
 
@@ -62,7 +111,9 @@ impl Samples {
         digest.update(bytemuck::cast_slice(&self.labels));
         match &self.values {
             Values::Pixels { bytes, .. } => digest.update(bytes),
-            Values::Scaled(values) => digest.update(bytemuck::cast_slice(values)),
+            Values::Scaled(values) | Values::Coded { values, .. } => {
+                digest.update(bytemuck::cast_slice(values))
+            }
         }
     }
 }

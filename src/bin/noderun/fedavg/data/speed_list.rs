@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::names::canonical;
 use super::numbers::{Decimal, looks_numeric};
-use super::sheet::{Row, Sheet};
+use super::sheet::{Header, Row, Sheet};
 
 /// Each client's place, by its id.
 type Places<'a> = HashMap<&'a str, usize>;
@@ -15,18 +15,18 @@ type Places<'a> = HashMap<&'a str, usize>;
 pub fn parse(text: &str, ids: &[String], decimal: Option<Decimal>) -> Result<Vec<f64>> {
     let places: Places = ids.iter().map(String::as_str).zip(0..).collect();
     let is_data = |cell: &String| looks_numeric(cell) || places.contains_key(&*canonical(cell));
-    let sheet = match Sheet::new(text, None) {
+    let sheet = match Sheet::of_list(text, Header::Likely) {
         Ok(sheet) if !sheet.header.iter().flatten().any(is_data) => sheet,
-        _ => Sheet::new(text, Some(false))?,
+        _ => Sheet::of_list(text, Header::Absent)?,
     };
     let rows = sheet.rows().collect::<Result<Vec<Row>>>()?;
     let (id_column, speed_column) = columns(&sheet, &rows, &places)?;
-    let numbers = sheet.numbers(&[speed_column], decimal)?;
+    let numbers = sheet.numbers(&[speed_column], decimal, None)?;
 
     let mut speeds = vec![None; ids.len()];
     for (index, row) in rows.iter().enumerate() {
         let (line, cell) = (row.line, row.cell(speed_column));
-        let speed = numbers.number(cell).ok().filter(|&speed| speed > 0.0).with_context(|| {
+        let speed = numbers.number(cell).filter(|&speed| speed > 0.0).with_context(|| {
             format!("line {line}: {cell:?} is not a speed; write samples a second, as 120.5")
         })?;
         let client = match id_column.map(|column| canonical(row.cell(column))) {

@@ -181,7 +181,6 @@ impl Network {
 
     /// Gives each sample's class and the probabilities of all classes, in the order of the samples.
     /// It reads no label, and the class is the one that [`Network::test`] finds.
-    #[cfg_attr(not(test), expect(dead_code, reason = "for applying a saved model"))]
     pub fn predict(&mut self, samples: &Samples, mut each: impl FnMut(usize, &[f64])) {
         let mut probabilities = Vec::new();
         for chunk in Vec::from_iter(0..samples.len() as u32).chunks(CHUNK) {

@@ -4,6 +4,10 @@ use ndarray_npy::{NpzWriter, WriteNpyExt};
 use noderun::ndarray::{Array, Array1, ShapeBuilder};
 
 use super::*;
+use crate::fedavg::random::{Purpose, Random};
+
+mod encoding;
+mod folders;
 
 const TABLE: &str =
     "length,width,kind\n1.5,-2,oak\n2.5,0.25,elm\n3,1000,oak\n4.5,7,elm\n5,8,oak\n6,9,elm\n";
@@ -24,7 +28,7 @@ fn load_files(files: &[(&str, &[u8])], words: &str) -> Result<Dataset> {
     }
     options.data = folder.path().join(if files[0].0.contains("ubyte") { "" } else { files[0].0 });
     options.test_data = Some(folder.path().join("test")).filter(|path| path.exists());
-    Dataset::load(&options)
+    Dataset::load(&options, None)
 }
 
 fn load(bytes: impl AsRef<[u8]>, words: &str) -> Result<Dataset> {
@@ -65,9 +69,9 @@ fn npz_file(fill: impl FnOnce(&mut NpzWriter<Cursor<Vec<u8>>>)) -> Vec<u8> {
 
 #[test]
 fn the_digits_are_split_by_class_and_scaled() {
-    let data = Dataset::load(&options("")).unwrap();
+    let data = Dataset::load(&options(""), None).unwrap();
     assert_eq!((data.train.len(), data.test.len(), data.classes.len()), (1438, 359, 10));
-    assert_eq!(data.scaling, Scaling::Range { low: 0.0, high: 16.0 });
+    assert_eq!(data.inputs.scaling, Scaling::Range { low: 0.0, high: 16.0 });
     let count = |class| data.test.labels.iter().filter(|&&label| label == class).count();
     assert!((0..10).all(|class| (35..=37).contains(&count(class))));
 }
@@ -76,7 +80,10 @@ fn the_digits_are_split_by_class_and_scaled() {
 fn a_table_is_standardised_by_its_training_rows_and_tests_are_matched_by_column_name() {
     let train = b"a,b,label\n1,7,10\n5,7,9\n";
     let data = load_files(&[("train", train), ("test", b"Label,B,A\n9.0,8,9\n")], "").unwrap();
-    assert_eq!(data.scaling, Scaling::Standard { mean: vec![3.0, 7.0], deviation: vec![2.0, 1.0] });
+    assert_eq!(
+        data.inputs.scaling,
+        Scaling::Standard { mean: vec![3.0, 7.0], deviation: vec![2.0, 1.0] }
+    );
     assert_eq!(features(&data.train, 2), [-1.0, 0.0, 1.0, 0.0]);
     assert_eq!(features(&data.test, 2), [3.0, 1.0]);
     assert_eq!(data.classes, ["9", "10"]);
@@ -97,7 +104,7 @@ fn a_test_file_is_matched_by_name_or_refused() {
             test.contains("id")
         );
     }
-    assert_refused(load("x,z,kind\n2,11,oak\n"), "lacks the other file's column \"X\"");
+    assert_refused(load("x,z,kind\n2,11,oak\n"), "lacks the model's column \"X\"");
     assert_refused(load("x,X,sort\n2,11,oak\n"), "lacks the other file's column \"kind\"");
     assert_refused(load("x,x,X,kind\n2,4,11,oak\n"), "several columns are called \"x\"");
     assert_refused(load("7,11,2,oak\n8,9,3,elm\n"), "only one names its columns");
@@ -138,6 +145,11 @@ fn a_table_reads_the_same_however_it_was_saved() {
         TABLE.replace("elm", "élm").replacen("élm", "e\u{301}lm", 1).replace("oak", "ö").into(),
         utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         gzip(TABLE.as_bytes()),
+        format!("# {}", TABLE.replace(',', "   ")).into(),
+        TABLE.split_once('\n').unwrap().1.replace(',', " ").replace('.', ",").into(),
+        TABLE.replace(',', " ").replace("elm", "\"elm tree\"").replace(" -2", "\t-2").into(),
+        TABLE.replace('\n', "\n\"row\",").trim_end_matches("\"row\",").replace(',', " ").into(),
+        TABLE.replace("0.25", "25%").replace("1000", "\"$1,000\"").replace("-2", "-€2").into(),
     ];
     for variant in variants {
         let digest = load(&variant, "").map(|data| data.digest(true));
@@ -156,9 +168,7 @@ fn the_digest_of_a_table_is_frozen() {
 fn a_bad_table_is_refused_with_its_line_and_column() {
     for (table, words, cause) in [
         (TABLE.replace("4.5,7", "\n\n4.5,x"), "", "line 7, column 2 (\"width\"): \"x\""),
-        (TABLE.replace("4.5", "NaN"), "", "line 5, column 1"),
-        (TABLE.replace("4.5", ""), "", "line 5, column 1 (\"length\"): \"\" is a missing"),
-        (TABLE.replace("9,elm", "9,NA"), "", "line 7, column 3 (\"kind\"): \"NA\" is a missing"),
+        (TABLE.replace("4.5", "inf"), "", "line 5, column 1 (\"length\"): \"inf\" is not a finite"),
         (TABLE.replace("4.5", "\"4,5\""), "", "decimal mark"),
         (TABLE.replace("4.5,", ""), "", "line 5 ends after column 2"),
         (TABLE.replace("4.5", "4,5"), "", "line 5 goes on to column 4"),
@@ -168,6 +178,7 @@ fn a_bad_table_is_refused_with_its_line_and_column() {
             "",
             "line 3, column 3 (\"kind\"): \"o'k\" is nearly",
         ),
+        (TABLE.replace("7,elm", "7,\"elm"), "", "line 5 opens a quote that is never closed"),
         ("1\n2\n3\n".into(), "", "it has one column"),
         (format!("{TABLE}22,1022,Total\n"), "", "row of totals"),
         (TABLE.replace("length", "0"), "", "--header"),
@@ -178,7 +189,7 @@ fn a_bad_table_is_refused_with_its_line_and_column() {
             "line 2: \"1,234\" may have decimals or thousands",
         ),
         (TABLE.into(), "label=sort", "no column is \"sort\""),
-        (TABLE.into(), "label=1", "line 2, column 3"),
+        (TABLE.into(), "label=1", "none of the 6 samples can be spared"),
         (TABLE.into(), "image=2x2", "2 features"),
         ("a,b\n".into(), "", "no samples"),
         (String::new(), "", "empty"),
@@ -267,13 +278,15 @@ fn no_mutation_of_a_file_panics() {
         let table = random.mutated(TABLE.as_bytes());
         accepted += usize::from(load(&table, "").is_ok());
         let _ = load(&table, "client-column=1 header=yes");
+        let _ = load(random.mutated(encoding::VISITS.as_bytes()), "");
+        let _ = load(random.mutated(folders::LEAF.as_bytes()), "");
         let _ = load(random.mutated(&npz), "");
         for array in [
             npz::parse(String::new(), random.mutated(&npy)),
             idx::parse(String::new(), random.mutated(&idx)),
         ] {
             let labels = idx::parse(String::new(), random.mutated(&labels));
-            let _ = array.and_then(|array| array.into_part(&labels?, None));
+            let _ = array.and_then(|array| array.into_part(Some(&labels?), None));
         }
     }
     assert!((20..580).contains(&accepted), "the mutations are too mild or too wild: {accepted}");

@@ -1,0 +1,108 @@
+//! How a rank with files of its own joins the job, and agrees with the others on the inputs.
+//!
+//! In an elastic job a rank may arrive while the others are in their rounds, and then nobody is
+//! there to agree with. But the sites can only have agreed with all of them present, and each then
+//! keeps a record. So a rank that has a record follows it, and a rank that has none waits for all.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use noderun::{Error, Group, Node};
+use noderun_launcher::BadUsage;
+
+use super::args::{Args, Options, Typed};
+use super::data::{Dataset, Silo, SiloRecord};
+use super::experiment::{Experiment, JobRank};
+use super::resume::{self, Saved};
+
+/// A rank of a run with `--silo-data`.
+pub struct Site<'a> {
+    pub args: &'a Args,
+    pub folder: &'a Path,
+    pub saved: Option<&'a Saved<'a>>,
+    pub job_rank: JobRank,
+}
+
+impl Site<'_> {
+    pub fn join(&self, options: Options, typed: Typed) -> Result<(Node, Experiment)> {
+        let silo = self.blame_input(self.read(&options))?;
+        let record = self.blame_input(self.record())?;
+        let node = Node::from_env()?;
+        let data = self.blame_input(self.agree(&node, silo, record.as_ref(), &options))?;
+        let experiment = self.blame_input(self.experiment(options, typed, data))?;
+        SiloRecord::of(&experiment.data).write(self.folder, self.job_rank.rank)?;
+        Ok((node, experiment))
+    }
+
+    fn read(&self, options: &Options) -> Result<Silo> {
+        let pattern = options.silo_data.as_deref().context("--silo-data is missing")?;
+        let stored = self.saved.and_then(|saved| saved.inputs.clone());
+        Silo::read(pattern, self.job_rank.rank, &options.data, stored)
+    }
+
+    fn record(&self) -> Result<Option<SiloRecord>> {
+        let mut folders = resume::folders(self.args, Some(self.folder));
+        folders
+            .find_map(|folder| SiloRecord::read(folder, self.job_rank.rank).transpose())
+            .transpose()
+    }
+
+    fn agree(
+        &self,
+        node: &Node,
+        mut silo: Silo,
+        record: Option<&SiloRecord>,
+        options: &Options,
+    ) -> Result<Dataset> {
+        if !node.is_elastic() {
+            return silo.agree(Some(&node.world()), record);
+        }
+        // A common test file tells every site the same, so those that are there can begin.
+        if silo.has_common_test() || silo.recall(record) {
+            return silo.agree(None, record);
+        }
+        let mut group = node.world();
+        loop {
+            group = self.await_all(node, group)?;
+            // A server that arrives must not interrupt some sites' last call and not the others'.
+            node.defer_newcomers(true);
+            match silo.agree(Some(&group), None) {
+                Err(error) if matches!(error.downcast_ref(), Some(Error::Regroup { .. })) => {}
+                agreed => return agreed,
+            }
+            node.defer_newcomers(false);
+            (silo, group) = (self.read(options)?, node.regroup()?);
+        }
+    }
+
+    fn await_all(&self, node: &Node, mut group: Group) -> Result<Group> {
+        while group.size() < self.job_rank.ranks {
+            let (present, all) = (group.size(), self.job_rank.ranks);
+            group = node.regroup().with_context(|| {
+                format!("{present} of {all} sites came, and all must agree on the columns before round 1")
+            })?;
+        }
+        Ok(group)
+    }
+
+    /// Makes the checks that a launcher makes of data that every rank holds.
+    fn experiment(&self, options: Options, typed: Typed, data: Dataset) -> Result<Experiment> {
+        let experiment = Experiment::new(options, typed, data, Some(self.job_rank))?;
+        experiment.network()?;
+        experiment.rounds(None)?.check()?;
+        if let Some(saved) = self.saved {
+            saved.check(&experiment)?;
+        }
+        Ok(experiment)
+    }
+
+    /// Marks an error as one of the user's input, unless the job itself has failed.
+    fn blame_input<T>(&self, result: Result<T>) -> Result<T> {
+        match result {
+            Err(error) if !matches!(error.downcast_ref(), None | Some(Error::Federated(_))) => {
+                Err(error)
+            }
+            result => Ok(resume::explain(result, self.saved).map_err(BadUsage)?),
+        }
+    }
+}
