@@ -7,13 +7,15 @@ import json
 import os
 import sys
 import traceback
+from collections.abc import Iterator
+from typing import NoReturn
 
 CLEAN_ENVIRONMENT = dict(os.environ)
 
 from torch.distributed import argparse_util, run  # noqa: E402
 
 
-def options():
+def options() -> Iterator[dict]:
     actions = [it for it in run.get_args_parser()._actions if it.option_strings]
     for action in actions:
         if action.dest == "help":
@@ -31,7 +33,7 @@ def options():
         }
 
 
-def become_torchrun(case):
+def become_torchrun(case: dict) -> NoReturn:
     os.chdir(case["folder"])
     os.environ.clear()
     os.environ.update(CLEAN_ENVIRONMENT | dict(case["variables"]))
@@ -50,7 +52,7 @@ def become_torchrun(case):
 
 cases = json.load(sys.stdin)
 children = [os.fork() or become_torchrun(case) for case in cases]
-for case, child in zip(cases, children):
+for case, child in zip(cases, children, strict=True):
     if os.waitpid(child, 0)[1]:
         with open(f"{case['folder']}/../stderr") as errors:
             sys.exit(f"torchrun {case['words']} failed:\n{errors.read()}")
