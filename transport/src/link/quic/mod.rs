@@ -118,3 +118,49 @@ impl Drop for QuicLink {
         self.engine.nudge();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::net::UdpSocket;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::address::loopback;
+    use crate::endpoint::QuicSettings;
+    use crate::{Identity, MeshId, NodeId, Secret};
+
+    const TIMEOUT: Duration = Duration::from_secs(30);
+
+    #[test]
+    fn a_link_that_is_dropped_while_its_node_leaves_is_still_delivered() {
+        let identity = Identity::new(&Secret::generate()).unwrap();
+        let start = || {
+            let socket = UdpSocket::bind((loopback(), 0)).unwrap();
+            let settings = QuicSettings { identity: identity.clone(), idle_timeout: 2 * TIMEOUT };
+            (socket.local_addr().unwrap(), Engine::start(socket, settings).unwrap())
+        };
+        let test = async {
+            let ((_, (sender, _)), (address, (receiver, _streams))) = (start(), start());
+            let session = sender.clone().dial(address, identity.id()).await.unwrap().keep();
+            let mesh = MeshId { epoch: 1, group: 0 };
+            let link = sender.open(session, LinkKey { mesh, from: NodeId(1), to: NodeId(2) });
+            let link = link.unwrap();
+            {
+                // Under one lock, so that no acknowledgement comes between the two.
+                let mut sessions = sender.lock();
+                let session = sessions.session(session).unwrap();
+                session.release_all();
+                session.release(link.stream);
+            }
+            sender.transmit();
+            while sender.has_undelivered() {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+            sender.stop();
+            receiver.stop();
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let outcome = runtime.block_on(async { tokio::time::timeout(TIMEOUT, test).await });
+        assert!(outcome.is_ok(), "the stream never counted as delivered");
+    }
+}

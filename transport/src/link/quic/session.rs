@@ -125,6 +125,10 @@ impl QuicSession {
     /// Ends a dropped link's stream. What it wrote is still delivered.
     pub fn release(&mut self, stream: StreamId) {
         self.links.remove(&stream);
+        // Ending it again would reset it, and no event would ever say that it is delivered.
+        if self.finishing.contains(&stream) {
+            return;
+        }
         let _ = self.connection.recv_stream(stream).stop(0u32.into());
         if self.lost.is_none() && self.connection.send_stream(stream).finish().is_ok() {
             self.finishing.insert(stream);
